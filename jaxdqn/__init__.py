@@ -1,0 +1,54 @@
+"""Fast, exactly reproducible DQN-family experiments in JAX.
+
+Names load on first use, so that importing jaxdqn is quick and starts no JAX backend.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxdqn.agents import DQN as DQN
+    from jaxdqn.agents import PQN as PQN
+    from jaxdqn.envs import Env as Env
+    from jaxdqn.errors import InputError as InputError
+    from jaxdqn.errors import RunError as RunError
+    from jaxdqn.experiment.policy import load_policy as load_policy
+    from jaxdqn.experiment.report import report as report
+    from jaxdqn.experiment.results import load_result as load_result
+    from jaxdqn.experiment.run import run as run
+    from jaxdqn.experiment.tensorboard import TensorBoard as TensorBoard
+    from jaxdqn.losses import Loss as Loss
+    from jaxdqn.networks.torsos import CNN as CNN
+    from jaxdqn.networks.torsos import MLP as MLP
+    from jaxdqn.trainer import Trainer as Trainer
+
+_HOMES = {
+    "CNN": "networks.torsos",
+    "DQN": "agents",
+    "Env": "envs",
+    "InputError": "errors",
+    "Loss": "losses",
+    "MLP": "networks.torsos",
+    "PQN": "agents",
+    "RunError": "errors",
+    "TensorBoard": "experiment.tensorboard",
+    "Trainer": "trainer",
+    "load_policy": "experiment.policy",
+    "load_result": "experiment.results",
+    "report": "experiment.report",
+    "run": "experiment.run",
+}
+_MODULES = ("bootstraps", "explorers", "losses", "networks", "replay", "schedules", "targets")
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"jaxdqn.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxdqn' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxdqn.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, *_MODULES]

@@ -1,0 +1,7 @@
+"""Agents: `init`, `act`, `observe` and `learn`. An agent sees a spec, never an environment."""
+
+from jaxdqn.agents.base import Agent
+from jaxdqn.agents.dqn import DQN
+from jaxdqn.agents.pqn import PQN
+
+__all__ = ["DQN", "PQN", "Agent"]

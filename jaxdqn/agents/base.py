@@ -1,0 +1,173 @@
+"""What every agent shares: the network, exploration, reward shaping and the gradient step.
+
+`tick` is the number of steps that each environment has taken so far.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import Field
+
+from jaxdqn.agents.optimizers import make_optimizer
+from jaxdqn.errors import bad_value, under
+from jaxdqn.explorers import EpsilonGreedy, Explorer
+from jaxdqn.losses import Loss, default_loss
+from jaxdqn.networks import inputs
+from jaxdqn.networks.heads import Head, Implicit, Prediction, Scalar
+from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.networks.torsos import Network, default_network
+from jaxdqn.schedules import Linear, Schedule
+from jaxdqn.settings import AUTO, Auto, Count, Fraction, Part, Positive, settle
+from jaxdqn.spec import Metrics, PyTree, Spec, Transition
+
+
+class AgentState(NamedTuple):
+    online: Weights
+    optimizer: optax.OptState
+    target: PyTree  # parameters, or None
+    memory: Any  # replay, or a rollout
+
+
+class Agent(Part):
+    lr: Positive = 3e-3
+    """The learning rate."""
+    lr_schedule: Schedule = Linear(start=1.0, end=0.0, steps="100%")
+    """A factor on `lr`. Set it to 1 for a constant rate."""
+    gamma: Fraction = 0.99
+    """The discount."""
+    optimizer: Any = "adam"
+    """The name of an optax optimiser, or a function from the learning rate to one."""
+    optimizer_options: dict[str, Any] = {}
+    """The optimiser's other arguments, such as `eps`."""
+    max_grad_norm: Positive | None = None
+    """Clip the gradient to this global norm."""
+    network: Network | Auto = AUTO
+    """The torso. By default an MLP for vectors, one convolution for small grids, the Nature CNN for screens."""
+    head: Head = Scalar()
+    """What the network predicts."""
+    loss: Loss | Auto = AUTO
+    """By default squared for scalar heads, cross-entropy for C51, quantile Huber for QR-DQN and IQN."""
+    explorer: Explorer = EpsilonGreedy()
+    """How actions are drawn in training."""
+    normalize_obs: bool = True
+    """Normalise inputs by their running mean and variance. Binary, one-hot and pixel inputs never are."""
+    reward_scale: Positive = 1.0
+    """Multiplies rewards for learning. Returns and Q-values are reported without it."""
+    reward_clip: Positive | None = None
+    """Clips rewards to ± this for learning, before scaling. Returns are reported without it."""
+    rollout_steps: Count = 1
+    """The steps that each environment takes in an iteration."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Environment steps that are only observed before learning starts, rounded up to a whole iteration."""
+
+    def resolve(self, spec: Spec, horizon: int) -> Self:
+        """Settles everything automatic, and refuses combinations that make no sense."""
+        make_optimizer(self.optimizer, self.optimizer_options, self.lr)
+        with under("lr_schedule"):
+            self.lr_schedule.check_range(0)
+        with under("network"):
+            network = settle(self.network, default_network(spec))
+        with under("head"):
+            head = self.head.resolve(self.gamma)
+        with under("loss"):
+            loss = settle(self.loss, default_loss(head))
+        if not isinstance(head, loss.heads):
+            raise bad_value("loss", loss.kind, f"does not fit a {head.kind!r} head. Set it to 'auto'.")
+        with under("explorer"):
+            epsilon = Linear(end=0.02, steps=100_000) if isinstance(head, Implicit) else Linear()
+            explorer = self.explorer.resolve(horizon, epsilon)
+        schedule = self.lr_schedule.resolve(horizon)
+        return self.replace(network=network, head=head, loss=loss, explorer=explorer, lr_schedule=schedule)
+
+    def updates(self) -> int:
+        """The gradient updates in one call of `learn`."""
+        raise NotImplementedError
+
+    def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
+        """A fresh state, starting from `weights` if they are given."""
+        if weights is None:
+            weights = Weights(
+                self.q_function(spec).init(key), inputs.init_stats(spec) if self.normalize_obs else {}
+            )
+        optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.lr)
+        return AgentState(weights, optimizer.init(weights.params), None, None)
+
+    def act(
+        self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
+    ) -> tuple[AgentState, jax.Array]:
+        """Exploring actions [N] for observations [N, ...]."""
+        state, action, _ = self._explore(spec, state, obs, key, tick)
+        return state, action
+
+    def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
+        raise NotImplementedError
+
+    def learn(
+        self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, updates: jax.Array
+    ) -> tuple[AgentState, Metrics]:
+        """One iteration's learning, given the `updates` made so far. Metrics are scalars."""
+        raise NotImplementedError
+
+    def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
+        """Ends every running episode, because the environments are about to be reset."""
+        return state
+
+    def q_function(self, spec: Spec) -> QFunction:
+        assert isinstance(self.network, Network), "call resolve() first"
+        return QFunction(spec, self.network, self.head, self.reward_scale)
+
+    def gauges(self, spec: Spec, tick: jax.Array) -> Metrics:
+        """The scheduled values at `tick`."""
+        lr = self.lr * self.lr_schedule(jnp.asarray(tick, jnp.float32) * spec.num_envs)
+        return {**self.explorer.gauges(self._explorer_step(spec, tick)), "lr": lr}
+
+    def warmup_iterations(self, spec: Spec) -> int:
+        return -(-self.warmup_steps // (spec.num_envs * self.rollout_steps))
+
+    def _explorer_step(self, spec: Spec, tick: jax.Array) -> jax.Array:
+        if self.explorer.wait_for_warmup:
+            tick = jnp.maximum(tick - self.warmup_iterations(spec) * self.rollout_steps, 0)
+        return jnp.asarray(tick, jnp.float32) * spec.num_envs
+
+    def _explore(
+        self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
+    ) -> tuple[AgentState, jax.Array, Prediction]:
+        online = state.online._replace(stats=inputs.update_stats(state.online.stats, obs))
+        values = self.q_function(spec)(online, obs, "act", jax.random.fold_in(key, 2**31))
+        action = self.explorer(
+            key, values._replace(q=values.q / self.reward_scale), self._explorer_step(spec, tick)
+        )
+        return state._replace(online=online), action.astype(jnp.int32), values
+
+    def _shaped(self, step: Transition) -> Transition:
+        limit = self.reward_clip
+        reward = step.reward if limit is None else jnp.clip(step.reward, -limit, limit)
+        return step._replace(reward=reward * self.reward_scale)
+
+    def _descend(
+        self,
+        spec: Spec,
+        state: AgentState,
+        tick: jax.Array,
+        objective: Callable[[Weights], tuple[jax.Array, tuple[Any, Metrics]]],
+    ) -> tuple[AgentState, Any, Metrics]:
+        """One gradient step on `objective`, which returns the loss, anything to pass on, and metrics."""
+        params, stats = state.online
+        (loss, (extra, metrics)), grads = jax.value_and_grad(
+            lambda p: objective(Weights(p, stats)), has_aux=True
+        )(params)
+        norm = optax.tree.norm(grads)
+        if self.max_grad_norm is not None:
+            grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
+        optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.gauges(spec, tick)["lr"])
+        changes, optimizer_state = optimizer.update(grads, state.optimizer, params)
+        state = state._replace(
+            online=Weights(optax.apply_updates(params, changes), stats), optimizer=optimizer_state
+        )
+        means = {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
+        for name in means.keys() & {"q_mean", "td_error"}:
+            means[name] /= self.reward_scale
+        return state, extra, {**means, "loss": loss, "grad_norm": norm}

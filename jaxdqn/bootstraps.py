@@ -1,0 +1,64 @@
+"""Whose value the TD target bootstraps from. Each works with scalar and distributional heads alike."""
+
+from typing import Annotated, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from pydantic import Field
+
+from jaxdqn.networks.heads import Prediction
+from jaxdqn.networks.qfunction import Networks
+from jaxdqn.settings import Fraction, Part, Positive
+from jaxdqn.spec import Batch
+
+
+class Backup(NamedTuple):
+    """The target is `reward + discount · Σ_a policy[a] · values[a]`, for values or for their atoms."""
+
+    reward: jax.Array  # [B]
+    policy: jax.Array  # [B, A]
+    values: Prediction  # the target network at the next observation
+
+
+class Bootstrap(Part):
+    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+        raise NotImplementedError
+
+
+def _greedy(values: Prediction) -> jax.Array:
+    return jax.nn.one_hot(values.greedy(), values.q.shape[-1])
+
+
+class Max(Bootstrap, kind="max"):
+    """The target network's best action (Mnih et al. 2015)."""
+
+    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+        values = nets.target(batch.next_obs)
+        return Backup(batch.reward, _greedy(values), values)
+
+
+class Double(Bootstrap, kind="double"):
+    """The online network chooses the action and the target network values it (van Hasselt et al. 2016)."""
+
+    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+        return Backup(batch.reward, _greedy(nets.frozen(batch.next_obs)), nets.target(batch.next_obs))
+
+
+class Munchausen(Bootstrap, kind="munchausen"):
+    """A soft bootstrap, with the scaled log-policy added to the reward (Vieillard et al. 2020, eq. 2)."""
+
+    temperature: Positive = 0.03
+    """τ, in scaled reward units."""
+    alpha: Fraction = 0.9
+    """The weight of the log-policy bonus."""
+    clip: Annotated[float, Field(le=0)] = -1.0
+    """The floor on τ·log π."""
+
+    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+        log_taken = nets.target(batch.obs).log_softmax(self.temperature)
+        log_taken = jnp.take_along_axis(log_taken, batch.action[:, None], axis=1)[:, 0]
+        bonus = self.alpha * jnp.clip(self.temperature * log_taken, self.clip, 0)
+        values = nets.target(batch.next_obs)
+        policy = jnp.exp(values.log_softmax(self.temperature))
+        entropy = self.temperature * jax.scipy.special.entr(policy).sum(-1)
+        return Backup(batch.reward + bonus + batch.discount * entropy, policy, values)

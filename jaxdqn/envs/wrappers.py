@@ -1,0 +1,81 @@
+"""Pure wrappers over any `VectorEnv`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.envs.base import TimeStep, VectorEnv
+from jaxdqn.spec import PyTree, stack_frames, where
+
+
+class _Wrapper:
+    """The state is a pair: the inner environment's, and the wrapper's own."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        self.env, self.spec = env, env.spec
+
+    def close(self, state: PyTree) -> None:
+        self.env.close(state[0])
+
+
+class StickyActions(_Wrapper):
+    """Repeats the last action with some probability (Machado et al. 2018). Episodes start from action 0."""
+
+    def __init__(self, env: VectorEnv, probability: float) -> None:
+        super().__init__(env)
+        self.probability = probability
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        inner, obs = self.env.reset(key)
+        return (inner, jnp.zeros(self.spec.num_envs, jnp.int32)), obs
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        (inner, previous), (coin, key) = state, jax.random.split(key)
+        action = jnp.where(jax.random.uniform(coin, action.shape) < self.probability, previous, action)
+        inner, step = self.env.step(key, inner, action)
+        return (inner, jnp.where(step.done, 0, action)), step
+
+
+class FrameSkip(_Wrapper):
+    """Acts every `frames` frames and sums their rewards. In between it repeats the action, or takes action 0."""
+
+    def __init__(self, env: VectorEnv, frames: int, repeat: bool = True) -> None:
+        super().__init__(env)
+        self.frames, self.repeat = frames, repeat
+        self.spec = dataclasses.replace(env.spec, time_limit=-(-env.spec.time_limit // frames))
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        inner, obs = self.env.reset(key)
+        return (inner, None), obs
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        def frame(carry: tuple[PyTree, TimeStep], key: jax.Array) -> tuple[PyTree, None]:
+            inner, so_far = carry
+            inner, step = self.env.step(key, inner, action if self.repeat else jnp.zeros_like(action))
+            return where(so_far.done, carry, (inner, step._replace(reward=so_far.reward + step.reward))), None
+
+        keys = jax.random.split(key, self.frames)
+        (inner, step), _ = jax.lax.scan(frame, self.env.step(keys[0], state[0], action), keys[1:])
+        return (inner, None), step
+
+
+class FrameStack(_Wrapper):
+    """Joins the last `frames` observations along their last axis. An episode starts filled with its first."""
+
+    def __init__(self, env: VectorEnv, frames: int) -> None:
+        super().__init__(env)
+        self.frames = frames
+        leaves = tuple(x._replace(shape=(*x.shape[:-1], x.shape[-1] * frames)) for x in env.spec.leaves)
+        self.spec = dataclasses.replace(env.spec, leaves=leaves, frame_stack=frames)
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        inner, obs = self.env.reset(key)
+        return (inner, [obs] * (self.frames - 1)), stack_frames([obs] * self.frames)
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        inner, history = state
+        inner, step = self.env.step(key, inner, action)
+        frames = [*(where(step.done, step.obs, frame) for frame in history), step.obs]
+        final = stack_frames([*history, step.final_obs])
+        return (inner, frames[1:]), step._replace(obs=stack_frames(frames), final_obs=final)

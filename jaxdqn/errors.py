@@ -1,0 +1,45 @@
+"""The errors that reach users as a message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """Something the user asked for is refused. `key` is the dotted path at fault, if there is one."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.message, self.key = message, key
+
+    def __str__(self) -> str:
+        gap = " " if self.message.startswith("=") else ": "
+        return f"{self.key}{gap}{self.message}" if self.key else self.message
+
+
+class RunError(RuntimeError):
+    """Training could not go on. The last checkpoint is whole, and the same command resumes from it."""
+
+
+def bad_value(key: str, value: object, reason: str) -> InputError:
+    return InputError(f"= {value!r}: {reason}", key)
+
+
+@contextmanager
+def under(key: str) -> Iterator[None]:
+    """Prefixes `key` to the path of any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        error.key = f"{key}.{error.key}" if error.key else key
+        raise
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The way out of a misspelling: the nearest choice, or else all of them."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    typed = str(word).lower()
+    near = difflib.get_close_matches(typed, by_lower, n=1) or [c for c in by_lower if typed and typed in c]
+    if near:
+        return f"Did you mean {by_lower[near[0]]!r}?"
+    return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none to set."

@@ -1,0 +1,76 @@
+"""How actions are drawn from Q-values during training."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.errors import under
+from jaxdqn.networks.heads import Prediction
+from jaxdqn.schedules import Linear, Schedule
+from jaxdqn.settings import AUTO, Auto, Part, settle
+from jaxdqn.spec import Metrics
+
+
+def epsilon_greedy(key: jax.Array, values: Prediction, epsilon: jax.Array | float) -> jax.Array:
+    """[N] actions. Each row tosses its own coin, and explores among its legal actions only."""
+    rows, actions = values.q.shape
+    coin, draw = jax.random.uniform(key, (2, rows))
+    if values.mask is None:
+        random = jnp.minimum((draw * actions).astype(jnp.int32), actions - 1)
+    else:
+        rank = jnp.cumsum(values.mask, axis=-1)
+        random = jnp.argmax(rank > draw[:, None] * rank[:, -1:], axis=-1)
+    return jnp.where(coin < epsilon, random, values.greedy())
+
+
+class Explorer(Part):
+    wait_for_warmup: bool = False
+    """Hold the schedule at its start until the phase that only observes is over."""
+
+    def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
+        """[N] actions from Q-values [N, A], in the environment's reward units, at environment step `step`."""
+        raise NotImplementedError
+
+    def resolve(self, horizon: int, default_epsilon: Schedule) -> Self:
+        return self
+
+    def gauges(self, step: jax.Array) -> Metrics:
+        """The scheduled values, for the log and for losses."""
+        return {}
+
+
+class EpsilonGreedy(Explorer, kind="epsilon_greedy"):
+    epsilon: Schedule | Auto = AUTO
+    """The chance of a random action. Linear from 1 to 0.05 over 20%; for IQN, to 0.02 over 100,000 steps."""
+
+    def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
+        return epsilon_greedy(key, values, self.gauges(step)["epsilon"])
+
+    def resolve(self, horizon: int, default_epsilon: Schedule) -> Self:
+        with under("epsilon"):
+            epsilon = settle(self.epsilon, default_epsilon).resolve(horizon)
+            epsilon.check_range(0, 1)
+        return self.replace(epsilon=epsilon)
+
+    def gauges(self, step: jax.Array) -> Metrics:
+        assert isinstance(self.epsilon, Schedule), "call resolve() first, or give a schedule"
+        return {"epsilon": self.epsilon(step)}
+
+
+class Softmax(Explorer, kind="softmax"):
+    """Draws actions with probability proportional to exp(Q / temperature)."""
+
+    temperature: Schedule = Linear()
+    """In the environment's reward units."""
+
+    def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
+        return jax.random.categorical(key, values.log_softmax(jnp.maximum(self.temperature(step), 1e-8)))
+
+    def resolve(self, horizon: int, default_epsilon: Schedule) -> Self:
+        with under("temperature"):
+            self.temperature.check_range(0)
+        return self.replace(temperature=self.temperature.resolve(horizon))
+
+    def gauges(self, step: jax.Array) -> Metrics:
+        return {"temperature": self.temperature(step)}

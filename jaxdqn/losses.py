@@ -1,0 +1,144 @@
+"""TD losses. A loss takes the networks and a batch, and returns a `LossOutput` or a tuple like it."""
+
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import Field
+
+from jaxdqn.bootstraps import Backup
+from jaxdqn.errors import bad_value
+from jaxdqn.naming import lookup
+from jaxdqn.networks.heads import Categorical, Head, Implicit, Prediction, Quantile, Scalar, pick
+from jaxdqn.networks.qfunction import Networks
+from jaxdqn.settings import Part, Positive
+from jaxdqn.spec import Batch, Metrics
+
+
+class LossOutput(NamedTuple):
+    loss: jax.Array  # [B]
+    priority: jax.Array  # [B], not negative
+    metrics: Metrics  # each is averaged into a column of metrics.csv
+
+
+def td_target(backup: Backup, discount: jax.Array) -> jax.Array:
+    """[B] r + γ^k Σ_a π(a|s') Q_target(s', a), where π is the bootstrap's policy."""
+    return backup.reward + discount * jnp.sum(backup.policy * backup.values.q, axis=-1)
+
+
+def project(atoms: jax.Array, probs: jax.Array, support: jax.Array) -> jax.Array:
+    """Moves mass `probs` at `atoms` (both [B, M]) onto the even `support` [M] (Bellemare et al. 2017, eq. 7)."""
+    distance = jnp.abs(jnp.clip(atoms, support[0], support[-1])[:, :, None] - support)
+    return jnp.sum(probs[:, :, None] * jnp.maximum(1 - distance / (support[1] - support[0]), 0), axis=1)
+
+
+class Loss(Part):
+    """A plain function `loss(nets, batch)` can stand wherever a Loss does."""
+
+    heads: ClassVar[tuple[type[Head], ...]] = (Head,)
+
+    def __call__(self, nets: Networks, batch: Batch) -> LossOutput:
+        raise NotImplementedError
+
+    @classmethod
+    def adopt(cls, thing: Any) -> Part:
+        if not callable(lookup(thing)):
+            raise bad_value("", thing, "expected a Loss, or a function of (nets, batch).")
+        return Function(function=thing)
+
+
+class Function(Loss, kind="function"):
+    function: Any
+    """A function of `(nets, batch)`, or its `package.module:name`."""
+
+    def __call__(self, nets: Networks, batch: Batch) -> LossOutput:
+        return lookup(self.function)(nets, batch)
+
+
+class TD(Loss):
+    """Compares the online network with the bootstrap's target."""
+
+    def __call__(self, nets: Networks, batch: Batch) -> LossOutput:
+        backup = jax.lax.stop_gradient(nets.bootstrap(nets, batch))
+        online = nets.online(batch.obs)
+        q = pick(online.q, batch.action)
+        error = td_target(backup, batch.discount) - q
+        loss, priority = self.compare(online, backup, batch, error)
+        return LossOutput(loss, priority, {"q_mean": q, "td_error": jnp.abs(error)})
+
+    def compare(
+        self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The loss and the priority, both [B]."""
+        raise NotImplementedError
+
+
+class Pointwise(TD):
+    """A function of the scalar TD error."""
+
+    heads = (Scalar,)
+
+    def of_error(self, error: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def compare(
+        self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return self.of_error(error), jnp.abs(error)
+
+
+class Squared(Pointwise, kind="squared"):
+    """Half the squared TD error."""
+
+    def of_error(self, error: jax.Array) -> jax.Array:
+        return 0.5 * error**2
+
+
+class Huber(Pointwise, kind="huber"):
+    delta: Positive = 1.0
+    """Errors beyond this are penalised linearly."""
+
+    def of_error(self, error: jax.Array) -> jax.Array:
+        return optax.losses.huber_loss(error, delta=self.delta)
+
+
+class CrossEntropy(TD, kind="cross_entropy"):
+    """C51's loss. The priority is the KL divergence, as in Rainbow."""
+
+    heads = (Categorical,)
+
+    def compare(
+        self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        probs = jnp.sum(backup.policy[:, :, None] * jax.nn.softmax(backup.values.logits), axis=1)
+        support = jax.lax.stop_gradient(online.support)
+        target = project(backup.reward[:, None] + batch.discount[:, None] * support, probs, support)
+        loss = -jnp.sum(target * jax.nn.log_softmax(pick(online.logits, batch.action)), axis=-1)
+        return loss, jnp.maximum(loss - jax.scipy.special.entr(target).sum(-1), 0)
+
+
+class QuantileHuber(TD, kind="quantile_huber"):
+    """Summed over online quantiles and averaged over target ones (Dabney et al. 2018, IQN, eq. 3)."""
+
+    heads = (Quantile, Implicit)
+
+    kappa: Annotated[float, Field(ge=0)] = 1.0
+    """The Huber threshold. At 0 this is plain quantile regression, whose fixed point is the true quantiles."""
+
+    def compare(
+        self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        following = jnp.sum(backup.policy[:, :, None] * backup.values.quantiles, axis=1)
+        target = backup.reward[:, None] + batch.discount[:, None] * following  # [B, M']
+        gaps = target[:, :, None] - pick(online.quantiles, batch.action)[:, None, :]  # [B, M', M]
+        kappa = jnp.maximum(self.kappa, 1e-9)
+        # Huber(u)/κ = s·(u - κs/2) with s = clip(u/κ, ±1), and s is also its slope.
+        slope = jax.lax.stop_gradient(jnp.clip(gaps / kappa, -1, 1))
+        weight = jnp.abs(online.taus[:, None, :] - (gaps < 0))
+        loss = jnp.sum(weight * slope * (gaps - 0.5 * kappa * slope), axis=(1, 2)) / target.shape[1]
+        return loss, loss
+
+
+def default_loss(head: Head) -> Loss:
+    return next((loss() for loss in (CrossEntropy, QuantileHuber) if isinstance(head, loss.heads)), Squared())

@@ -1,0 +1,46 @@
+"""Users' own objects, to and from `package.module:name`."""
+
+import functools
+import importlib
+import os
+import re
+import sys
+from typing import Any
+
+from jaxdqn.errors import InputError, bad_value
+
+_UNNAMED = "<python "
+
+
+def is_unnamed(value: object) -> bool:
+    """Whether `value` is the record of an object that could not be named."""
+    return isinstance(value, str) and value.startswith(_UNNAMED)
+
+
+def lookup(reference: Any) -> Any:
+    """The object that `package.module:name` names. Anything but a string is already the object."""
+    if not isinstance(reference, str):
+        return reference
+    if is_unnamed(reference):
+        raise InputError(
+            f"{reference} was a Python object with no importable name. Pass it again from Python "
+            "(as `overrides={KEY: object}`), or set this key to 'package.module:name'."
+        )
+    module, _, name = reference.partition(":")
+    if not all(word.isidentifier() for word in f"{module}.{name}".split(".")):
+        raise bad_value("", reference, "expected 'package.module:name'.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError) as error:
+        raise bad_value("", reference, f"cannot be imported from here ({error}).") from error
+
+
+def name_of(thing: Any) -> str:
+    """`package.module:name` if another process could import `thing`, else a stable description."""
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
+    if name and module != "__main__" and getattr(sys.modules.get(module or ""), name, None) is thing:
+        return f"{module}:{name}"
+    text = re.sub(r"\x1b\[[\d;]*m|# attributes| at 0x\w+", "", name or repr(thing))
+    return f"{_UNNAMED}{' '.join(text.split())}>"

@@ -1,0 +1,150 @@
+"""Torsos: from observations to features. Each is called inside a compact Flax Linen module."""
+
+import functools
+from typing import Annotated, Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from pydantic import Field
+
+from jaxdqn.errors import bad_value
+from jaxdqn.naming import lookup
+from jaxdqn.networks import kernels
+from jaxdqn.settings import Count, Part, Positive, Widths
+from jaxdqn.spec import PyTree, Spec
+
+Padding = Literal["valid", "same"] | Annotated[int, Field(ge=0)]
+
+
+class Network(Part):
+    """A Linen module, or an NNX class, can stand wherever a Network does."""
+
+    layer_norm: bool = True
+    """LayerNorm before each ReLU."""
+    init_std: Positive | None = None
+    """Draw weights from a normal of this σ, truncated at 2σ. `none` is LeCun normal."""
+    init_bias: float = 0.0
+    """The initial value of every bias."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type that hidden layers compute in. Parameters, outputs and the loss stay float32."""
+
+    def __call__(self, obs: PyTree) -> jax.Array:
+        """Features [B, F] of scaled float observations [B, ...]."""
+        raise NotImplementedError
+
+    def _options(self) -> dict[str, Any]:
+        init = nn.initializers
+        kernel = init.lecun_normal() if self.init_std is None else init.truncated_normal(self.init_std)
+        return {"kernel_init": kernel, "bias_init": init.constant(self.init_bias), "dtype": self.dtype}
+
+    def dense(self, x: jax.Array, width: int, output: bool = False) -> jax.Array:
+        options = self._options() | ({"dtype": "float32"} if output else {})
+        return nn.Dense(width, dot_general=kernels.dot_general, **options)(x)
+
+    def activate(self, x: jax.Array) -> jax.Array:
+        return nn.relu(nn.LayerNorm(dtype=self.dtype)(x) if self.layer_norm else x)
+
+    def _mlp(self, obs: PyTree, widths: tuple[int, ...]) -> jax.Array:
+        x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=-1)
+        for width in widths:
+            x = self.activate(self.dense(x, width))
+        return x
+
+    @classmethod
+    def adopt(cls, thing: Any) -> Part:
+        return Custom(module=thing)
+
+
+class MLP(Network, kind="mlp"):
+    hidden: Widths = (64, 64)
+    """The widths of the layers."""
+
+    def __call__(self, obs: PyTree) -> jax.Array:
+        return self._mlp(obs, self.hidden)
+
+
+class CNN(Network, kind="cnn"):
+    """Convolutions over every [H, W, C] leaf, then an MLP. The defaults suit MinAtar."""
+
+    channels: Widths = (16,)
+    """The filters of each convolution."""
+    kernels: Widths = (3,)
+    """The side of each convolution's kernel."""
+    strides: Widths = (1,)
+    """The stride of each convolution."""
+    padding: Padding = "valid"
+    """`valid`, `same`, or the zeros to add on every side."""
+    pools: tuple[Count, ...] = ()
+    """The side of the max-pool after each convolution (1 for none). Empty for none at all."""
+    hidden: Widths = (128,)
+    """The widths of the dense layers."""
+
+    def __call__(self, obs: PyTree) -> jax.Array:
+        leaves = jax.tree.leaves(obs)
+        if all(x.ndim != 4 for x in leaves):
+            raise bad_value("agent.network", "cnn", "needs observations shaped [H, W, C]. Use 'mlp'.")
+        return self._mlp([self._convolve(x) if x.ndim == 4 else x for x in leaves], self.hidden)
+
+    def _convolve(self, x: jax.Array) -> jax.Array:
+        pools = self.pools or (1,) * len(self.channels)
+        for name, values in {"kernels": self.kernels, "strides": self.strides, "pools": pools}.items():
+            if len(values) != len(self.channels):
+                reason = f"needs one entry for each of the {len(self.channels)} in `channels`."
+                raise bad_value(f"agent.network.{name}", list(values), reason)
+        padding = self.padding.upper() if isinstance(self.padding, str) else self.padding
+        conv = functools.partial(
+            nn.Conv, padding=padding, conv_general_dilated=kernels.conv, **self._options()
+        )
+        for channels, size, stride, pool in zip(
+            self.channels, self.kernels, self.strides, pools, strict=True
+        ):
+            extra = (
+                {"valid": 0, "same": size - 1}[self.padding]
+                if isinstance(self.padding, str)
+                else 2 * self.padding
+            )
+            if (min(x.shape[1:3]) + extra - size) // stride + 1 < pool:
+                reason = (
+                    f"nothing is left of a {x.shape[1]}×{x.shape[2]} image. Use smaller kernels or strides."
+                )
+                raise bad_value("agent.network.kernels", list(self.kernels), reason)
+            x = self.activate(conv(channels, (size, size), stride)(x))
+            x = kernels.max_pool(x, pool) if pool > 1 else x
+        return x
+
+
+class Custom(Network, kind="custom"):
+    module: Any
+    """A Linen module, an NNX class taking `rngs`, a function that returns a Linen module, or the name of one."""
+
+    def __call__(self, obs: PyTree) -> jax.Array:
+        module = lookup(self.module)
+        if not isinstance(module, nn.Module):
+            from flax import nnx
+
+            if isinstance(module, nnx.Module) or not callable(module):
+                reason = (
+                    "pass a Linen module, or an NNX class (not an instance: each seed needs its own weights)."
+                )
+                raise bad_value("agent.network", type(module).__name__, reason)
+            is_nnx = isinstance(module, type) and issubclass(module, nnx.Module)
+            module = nnx.bridge.to_linen(module) if is_nnx else module()
+        return (_Adopt(module) if module.scope is None else module)(obs)
+
+
+class _Adopt(nn.Module):
+    """Binds a module that was built outside any other."""
+
+    module: nn.Module
+
+    def __call__(self, obs: PyTree) -> jax.Array:
+        return self.module(obs)
+
+
+def default_network(spec: Spec) -> Network:
+    """An MLP for vectors, one convolution for small grids, and the Nature CNN for screens."""
+    side = min((min(leaf.shape[:2]) for leaf in spec.leaves if leaf.is_image), default=0)
+    if side >= 36:
+        return CNN(channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,))
+    return CNN() if side >= 3 else MLP()

@@ -1,0 +1,134 @@
+"""The circular buffer, n-step returns and uniform sampling.
+
+The ring holds no clock. Its caller passes `tick`, the number of steps that each environment took
+before this one, so the write head stays unbatched under `vmap`.
+"""
+
+from typing import Annotated, Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from pydantic import Field
+
+from jaxdqn.replay.storage import Located, choose_store, take
+from jaxdqn.settings import Part
+from jaxdqn.spec import Batch, Spec, Transition
+
+# A row is the reward's bits, then the action shifted above these two flags, then the store's words.
+_TERMINATED, _TRUNCATED = 1, 2
+
+
+class ReplayState(NamedTuple):
+    rows: jax.Array  # [length·N, 2 + the store's width] uint32
+    store: Any
+    priorities: Any = None
+
+
+class Replay(Part):
+    capacity: Annotated[int, Field(ge=1, le=2**29)] = 100_000
+    """Transitions kept for each run, rounded up to a multiple of the environments."""
+
+    def resolve(self, horizon: int) -> Self:
+        return self
+
+    def length(self, spec: Spec) -> int:
+        """The steps kept for each environment."""
+        return -(-self.capacity // spec.num_envs)
+
+    def _store(self, spec: Spec) -> Any:
+        return choose_store(spec, self.length(spec))
+
+    def init(self, spec: Spec) -> ReplayState:
+        store = self._store(spec)
+        return ReplayState(
+            jnp.zeros((self.length(spec) * spec.num_envs, 2 + store.width), jnp.uint32), store.init()
+        )
+
+    def add(self, spec: Spec, state: ReplayState, step: Transition, tick: jax.Array) -> ReplayState:
+        store, words = self._store(spec).add(state.store, step, tick)
+        flags = step.action << 2 | step.terminated * _TERMINATED | step.truncated * _TRUNCATED
+        head = jnp.stack(
+            [lax.bitcast_convert_type(step.reward, jnp.uint32), flags.astype(jnp.uint32)], axis=1
+        )
+        start = tick % self.length(spec) * spec.num_envs
+        rows = lax.dynamic_update_slice_in_dim(
+            state.rows, jnp.concatenate([head, *words], axis=1), start, axis=0
+        )
+        return state._replace(rows=rows, store=store)
+
+    def cut(self, spec: Spec, state: ReplayState, ticks: jax.Array) -> ReplayState:
+        """Truncates every running episode after `ticks` steps, for environments that must start afresh."""
+        newest = (ticks - 1) % self.length(spec) * spec.num_envs + jnp.arange(spec.num_envs)
+        flags = state.rows[newest, 1]
+        running = flags & 3 == 0
+        rows = state.rows.at[newest, 1].set(jnp.where(running, flags | _TRUNCATED, flags))
+        return state._replace(rows=rows, store=self._store(spec).cut(state.store, running))
+
+    def draw(
+        self, spec: Spec, state: ReplayState, key: jax.Array, ticks: jax.Array, size: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Positions [B] among the written ones (slot·N + environment), and their weights [B]."""
+        raise NotImplementedError
+
+    def reprioritize(self, state: ReplayState, position: jax.Array, priority: jax.Array) -> ReplayState:
+        return state
+
+    def sample(
+        self,
+        spec: Spec,
+        state: ReplayState,
+        key: jax.Array,
+        ticks: jax.Array,
+        size: int,
+        n_step: int = 1,
+        gamma: Any = 0.99,
+    ) -> Batch:
+        """`size` transitions, once `ticks` steps are written. Each stops at an episode's end or the write head."""
+        position, weight = self.draw(spec, state, key, ticks, size)
+        length, store = self.length(spec), self._store(spec)
+        slot, env = jnp.divmod(position, spec.num_envs)
+        later = (ticks - 1 - slot) % length  # the steps written after this one
+
+        def rows(ahead: Any) -> jax.Array:
+            return take(state.rows, (slot + ahead) % length * spec.num_envs + env)
+
+        first = last = take(state.rows, position)
+        reward = lax.bitcast_convert_type(first[:, 0], jnp.float32)
+        discount, taken, flags = jnp.full(size, gamma, jnp.float32), jnp.zeros_like(slot), first[:, 1]
+        if n_step > 1:
+            ahead = jnp.arange(n_step)[:, None]
+            window = rows(ahead)  # [n, B, width]
+            stops = (window[..., 1] & 3 != 0) | (ahead >= later)
+            taken = jnp.min(jnp.where(stops, ahead, n_step - 1), axis=0)
+            powers = jnp.asarray(gamma, jnp.float32) ** jnp.arange(n_step + 1)
+            rewards = lax.bitcast_convert_type(window[..., 0], jnp.float32)
+            reward = jnp.sum(jnp.where(ahead <= taken, powers[:-1, None] * rewards, 0), axis=0)
+            discount, last = take(powers, taken + 1), rows(taken)
+            flags = last[:, 1]
+
+        tick = ticks - 1 - later
+        is_final = (flags & _TRUNCATED != 0) | (taken == later)
+        next_obs, intact = store.next_obs(state.store, Located(tick + taken, env, last[:, 2:]), is_final)
+        return Batch(
+            obs=store.obs(state.store, Located(tick, env, first[:, 2:])),
+            action=(first[:, 1] >> 2).astype(jnp.int32),
+            reward=reward,
+            discount=jnp.where(flags & _TERMINATED != 0, 0, discount),
+            next_obs=next_obs,
+            weight=jnp.where(intact, weight, 0),
+            position=position,
+        )
+
+
+class Uniform(Replay, kind="uniform"):
+    """Every stored transition is equally likely, with replacement."""
+
+    def draw(
+        self, spec: Spec, state: ReplayState, key: jax.Array, ticks: jax.Array, size: int
+    ) -> tuple[jax.Array, jax.Array]:
+        written = (jnp.minimum(ticks, self.length(spec)) * spec.num_envs).astype(jnp.uint32)
+        # The top word of a 64-bit draw times `written`: as even as `randint`, in a third of the operations.
+        high, low = jax.random.bits(key, (2, size))
+        carry = high * written + lax.mulhi(low, written) < high * written
+        return (lax.mulhi(high, written) + carry).astype(jnp.int32), jnp.ones(size)

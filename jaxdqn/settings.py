@@ -1,0 +1,290 @@
+"""`Part`: the immutable, validated pytree that every setting lives in.
+
+The same objects serve the config file, the command line and Python. Float fields are pytree leaves,
+so a sweep over them compiles once; other fields are static unless marked `TRACED`.
+"""
+
+import dataclasses
+import functools
+import re
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+import pydantic
+from pydantic import Field
+
+from jaxdqn.errors import InputError, bad_value, suggest, under
+from jaxdqn.naming import lookup, name_of
+
+TRACED = "traced"
+STATIC = "static"
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Percent = Annotated[str, Field(pattern=r"^(\d*[1-9]\d*(\.\d+)?|0*\.\d*[1-9]\d*) ?%$")]
+"""A share of the run's `horizon`, such as "20%"."""
+Widths = Annotated[tuple[Count, ...], pydantic.BeforeValidator(lambda v: [v] if isinstance(v, int) else v)]
+Automatic = Literal["auto"]
+
+P = TypeVar("P", bound="Part")
+
+
+def in_steps(duration: Any, horizon: int) -> Any:
+    """`duration` in environment steps, given that it may be a `Percent`."""
+    return max(1, round(float(duration[:-1]) * horizon / 100)) if isinstance(duration, str) else duration
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Fixed:
+    """Keeps one entry of a traced table static."""
+
+    value: Any
+
+
+@jax.tree_util.register_static
+class Auto:
+    """A part that is chosen once the environment is known. Holds the changes to make to it then."""
+
+    def __init__(self, changes: Mapping[str, Any] | None = None) -> None:
+        self.changes = dict(changes or {})
+
+    def __repr__(self) -> str:
+        return "auto"
+
+
+AUTO: Any = Auto()
+
+
+def settle(value: P | Auto, chosen: P) -> P:
+    """`value`, or `chosen` where `value` was left automatic."""
+    return chosen.update(value.changes) if isinstance(value, Auto) else value
+
+
+@dataclasses.dataclass(frozen=True)
+class _Field:
+    hint: Any
+    family: "type[Part] | None"
+    traced: bool
+    types: frozenset[Any]
+
+    @functools.cached_property
+    def adapter(self) -> pydantic.TypeAdapter:
+        config = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+        return pydantic.TypeAdapter(self.hint, config=config)
+
+
+def _members(hint: Any) -> Iterator[Any]:
+    """The types and markers in a hint, through unions and `Annotated`."""
+    if typing.get_origin(hint) in (Annotated, typing.Union, types.UnionType):
+        for argument in typing.get_args(hint):
+            yield from _members(argument)
+    elif isinstance(hint, type | str):
+        yield hint
+
+
+@functools.cache
+def fields(cls: type) -> dict[str, _Field]:
+    found = {}
+    for name, hint in typing.get_type_hints(cls, include_extras=True).items():
+        if typing.get_origin(hint) is not ClassVar:
+            members = frozenset(_members(hint))
+            family = next((m for m in members if isinstance(m, type) and issubclass(m, Part)), None)
+            traced = TRACED in members or (float in members and STATIC not in members)
+            found[name] = _Field(hint, family, traced, members)
+    return found
+
+
+class _Statics(dict):
+    """A part's static fields, hashable so that they can sit in a tree's structure."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Part:
+    """Base of all settings. Subclass it with annotated fields, as you would write a dataclass."""
+
+    kind: ClassVar[str | None] = None
+    kinds: ClassVar[dict[str, type[Any]]]
+
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        cls.kind = kind
+        if Part in cls.__bases__:
+            cls.kinds = {}
+        if kind:
+            cls.kinds[kind] = cls
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def __init__(self, **given: Any) -> None:
+        self._fill({name: getattr(type(self), name) for name in self._defaulted()}, given)
+
+    @classmethod
+    def _defaulted(cls) -> list[str]:
+        return [name for name in fields(cls) if hasattr(cls, name)]
+
+    def _fill(self, values: dict[str, Any], changes: Mapping[str, Any]) -> None:
+        known = fields(type(self))
+        for name, value in changes.items():
+            if name not in known:
+                raise bad_value(name, value, f"unknown setting. {self._suggest(name, values)}")
+            with under(name):
+                values[name] = _convert(known[name], value, values.get(name))
+        for name in known.keys() - values.keys():
+            raise InputError("needs a value.", name)
+        self.__dict__.update({name: values[name] for name in known})
+
+    def _suggest(self, name: str, values: dict[str, Any]) -> str:
+        for path in flatten(to_table(values)):
+            if path.endswith(f".{name}"):
+                return f"Did you mean {path!r}?"
+        for kind, other in self.kinds.items():
+            if name in fields(other):
+                return f"It belongs to kind {kind!r}; this is {self.kind or type(self).__name__!r}."
+        return suggest(name, fields(type(self)))
+
+    def update(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with `changes` made. Keys may be dotted paths, as in `{"agent.lr": 1e-3}`."""
+        new = object.__new__(type(self))
+        nested = nest(changes)
+        new._fill(dict(vars(self)), nested)
+        return new
+
+    def replace(self, **changes: Any) -> Self:
+        return self.update(changes)
+
+    @classmethod
+    def adopt(cls, thing: Any) -> "Part":
+        """Makes a part of something that is not one, where a family allows it."""
+        raise bad_value("", thing, f"expected a {cls.__name__} or a table of its settings.")
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
+        children, statics = {}, _Statics()
+        for name, field in fields(type(self)).items():
+            value = getattr(self, name)
+            if field.family or (field.traced and not isinstance(value, str)):
+                children[name] = value
+            else:
+                statics[name] = value
+        return [(jax.tree_util.GetAttrKey(k), v) for k, v in children.items()], (tuple(children), statics)
+
+    @classmethod
+    def _unflatten(cls, structure: Any, children: Any) -> Self:
+        names, statics = structure
+        new, values = object.__new__(cls), {**statics, **dict(zip(names, children, strict=True))}
+        new.__dict__.update({name: values[name] for name in fields(cls)})
+        return new
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"settings are immutable; use .replace({name}=...)")
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
+
+
+def _convert(field: _Field, value: Any, current: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        return field.family.adopt(value) if field.family else value
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        value = value.tolist()
+    if field.family:
+        return _build(
+            field.family, value, current, may_be_auto=isinstance(current, Auto) or Auto in field.types
+        )
+    if isinstance(value, str) and value.lower() == "none" and type(None) in field.types:
+        return None
+    if isinstance(value, dict) and isinstance(current, dict):
+        value = {**current, **value}
+    if isinstance(value, bool) and field.types & {int, float} and bool not in field.types:
+        raise bad_value("", value, "expected a number.")
+    try:
+        return field.adapter.validate_python(value)
+    except pydantic.ValidationError as error:
+        reasons = (
+            re.sub(r"^String should match.*", "give a share such as '20%'", e["msg"]) for e in error.errors()
+        )
+        reason = ", or ".join(dict.fromkeys(r[0].lower() + r[1:] for r in reasons))
+        raise bad_value("", value, f"{reason}.") from None
+
+
+def _build(family: type[Part], value: Any, current: Any, may_be_auto: bool) -> Any:
+    """The part that `value` describes: an instance, the name of a kind, or changes to `current`."""
+    if isinstance(value, family | Auto):
+        return value
+    changes = dict(value) if isinstance(value, Mapping) else {"kind": value}
+    if "kind" not in changes:
+        return Auto(nest(changes, current.changes)) if isinstance(current, Auto) else current.update(changes)
+    named = changes.pop("kind")
+    if isinstance(named, str) and named == "auto" and may_be_auto:
+        return Auto(changes)
+    if isinstance(named, str) and family.kinds and ":" not in named and not named.startswith("<"):
+        if named.lower() not in family.kinds:
+            raise bad_value("", named, f"unknown kind. {suggest(named, family.kinds)}")
+        named = family.kinds[named.lower()]
+    cls = lookup(named) if family.kinds else named
+    if not (isinstance(cls, type) and issubclass(cls, family)):
+        return (named if isinstance(named, family) else family.adopt(named)).update(changes)
+    if type(current) is cls:
+        return current.update(changes)
+    # A change of kind keeps what was set on the old kind, where the new one has it too.
+    if isinstance(current, Auto):
+        return cls(**nest(changes, current.changes))
+    kept = {
+        k: v for k, v in vars(current).items() if k in fields(cls) and v != getattr(type(current), k, None)
+    }
+    return cls(**nest(changes, kept))
+
+
+def nest(changes: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Turns dotted keys into nested tables, laid over `base`."""
+    nested = dict(base or {})
+    for path in sorted(changes, key=lambda path: str(path).count(".")):
+        name, _, rest = str(path).partition(".")
+        value = {rest: changes[path]} if rest else changes[path]
+        if isinstance(value, Mapping):
+            old = nested.get(name, {})
+            value = nest(value, old if isinstance(old, Mapping) else {"kind": old})
+        nested[name] = value
+    return nested
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns nested tables into dotted keys."""
+    flat = {}
+    for name, value in table.items():
+        flat.update(
+            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+        )
+    return flat
+
+
+def to_table(value: Any) -> Any:
+    """`value` as plain TOML or JSON data, which `update` reads back."""
+    if isinstance(value, Part):
+        kind = {"kind": value.kind or name_of(type(value))} if value.kinds else {}
+        return {**kind, **to_table(vars(value))}
+    if isinstance(value, Auto):
+        return {"kind": "auto", **to_table(value.changes)}
+    if isinstance(value, Fixed):
+        return to_table(value.value)
+    if isinstance(value, Mapping):
+        return {name: to_table(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [to_table(item) for item in value]
+    if value is None:
+        return "none"
+    return value if isinstance(value, str | int | float) else name_of(value)

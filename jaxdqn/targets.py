@@ -1,0 +1,32 @@
+"""How the target network follows the online one."""
+
+from typing import Annotated
+
+import jax
+import optax
+from pydantic import Field
+
+from jaxdqn.settings import TRACED, Part
+from jaxdqn.spec import PyTree, where
+
+
+class Target(Part):
+    def __call__(self, online: PyTree, target: PyTree, updates: jax.Array) -> PyTree:
+        """The target parameters after gradient update number `updates`, counted from 1."""
+        raise NotImplementedError
+
+
+class HardSync(Target, kind="hard"):
+    every_updates: Annotated[int, Field(ge=1, lt=2**31), TRACED] = 50
+    """Copy the online network after this many gradient updates."""
+
+    def __call__(self, online: PyTree, target: PyTree, updates: jax.Array) -> PyTree:
+        return where(updates % self.every_updates == 0, online, target)
+
+
+class Polyak(Target, kind="polyak"):
+    tau: Annotated[float, Field(gt=0, le=1)] = 0.01
+    """The share of the online network mixed in after each gradient update."""
+
+    def __call__(self, online: PyTree, target: PyTree, updates: jax.Array) -> PyTree:
+        return optax.incremental_update(online, target, self.tau)

@@ -1,0 +1,192 @@
+"""The fused loop: act, step, store, learn. Everything here is pure."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.agents import DQN, Agent
+from jaxdqn.agents.base import AgentState
+from jaxdqn.envs import Env
+from jaxdqn.errors import bad_value, under
+from jaxdqn.evaluation import Episodes, Evaluation, evaluate
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.settings import Automatic, Count, Part, in_steps
+from jaxdqn.spec import Metrics, PyTree, Transition
+
+# Every key is folded from (seed, stream, clock), so no cadence of logging or saving changes what is learned.
+_WEIGHTS, _RESET, _ACT, _ENV, _LEARN, _EVAL = range(6)
+
+
+class TrainState(NamedTuple):
+    seed: jax.Array  # [2] uint32, the run's key
+    agent: AgentState
+    env: PyTree
+    obs: PyTree  # [N, ...]
+    episode_return: jax.Array  # [N] so far
+    episode_length: jax.Array  # [N] so far
+
+
+class Trainer(Part):
+    """An environment, an agent and a duration. `jaxdqn.run` trains it; so can your own `scan` over `step`."""
+
+    steps: Count = 100_000
+    """Environment steps in each run, summed over its environments and rounded up to a whole iteration."""
+    horizon: Count | Automatic = "auto"
+    """The environment steps that percentages refer to. By default `steps`, as it was first given."""
+    env: Env = Env()
+    """The environment."""
+    agent: Agent = DQN()
+    """The learner."""
+    eval: Evaluation = Evaluation()
+    """Greedy evaluation."""
+
+    def __init__(self, env: Any = None, *, num_envs: int | None = None, **settings: Any) -> None:
+        if env is not None:
+            settings["env"] = env if isinstance(env, Env | dict) else {"id": env}
+        super().__init__(**settings)
+        if num_envs is not None:
+            self._fill(dict(vars(self)), {"env": {"num_envs": num_envs}})
+
+    def resolve(self) -> Self:
+        """A copy with everything automatic settled, or an InputError if the settings cannot work."""
+        horizon = self.steps if isinstance(self.horizon, str) else self.horizon
+        with under("env"):
+            env = self.env.resolve()
+            spec = env.build().spec
+        with under("agent"):
+            agent = self.agent.resolve(spec, horizon)
+        evaluation = self.eval.replace(every_steps=in_steps(self.eval.every_steps, horizon))
+        trainer = self.replace(horizon=horizon, env=env, agent=agent, eval=evaluation)
+        loop = Loop(trainer)
+        if loop.iterations <= loop.warmup:
+            warmup = loop.warmup * loop.steps_per_iteration
+            reason = f"no update would happen, since the first {warmup} only observe. Raise it, or lower agent.warmup_steps."
+            raise bad_value("steps", self.steps, reason)
+        if loop.iterations * max(agent.rollout_steps, agent.updates()) >= 2**31:
+            reason = "each environment's steps, and the updates, must stay below 2^31. Use more environments."
+            raise bad_value("steps", self.steps, reason)
+        if self.eval.network == "target" and not isinstance(agent, DQN):
+            raise bad_value("eval.network", "target", "this agent has no target network. Use 'online'.")
+        return trainer
+
+    @property
+    def iterations(self) -> int:
+        """The calls of `step`, after `init`, that make up `steps`."""
+        loop = Loop(self.resolve())
+        return loop.iterations - loop.warmup
+
+    def init(self, seed: int | jax.Array) -> TrainState:
+        """The state for an integer seed or a key, after the phase that only observes."""
+        loop = Loop(self.resolve())
+        return jax.lax.scan(loop.collect, loop.start(seed), jnp.arange(loop.warmup))[0]
+
+    def step(self, state: TrainState, iteration: int | jax.Array) -> tuple[TrainState, Metrics]:
+        """Iteration number `iteration`, counted from 0: a body for `jax.lax.scan`.
+
+        The metrics are scalars. `episode_return` and `episode_length` are means over the `episodes`
+        that ended in this iteration, and NaN if none did.
+        """
+        loop = Loop(self.resolve())
+        state, metrics = loop.step(state, jnp.asarray(iteration) + loop.warmup)
+        return state, metrics | {name: metrics[name] / metrics["episodes"] for name in PER_EPISODE}
+
+    def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
+        """The `returns` and `lengths` of `eval.episodes` greedy episodes."""
+        loop = Loop(self.resolve())
+        return loop.evaluate(loop.policy(state), key)
+
+
+PER_EPISODE = ("episode_return", "episode_length")
+"""The metrics that `Loop` gives as sums over `episodes`."""
+
+
+def _key(seed: jax.Array, stream: int, clock: Any = 0) -> jax.Array:
+    return jax.random.fold_in(
+        jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), stream), clock
+    )
+
+
+class Loop:
+    """The pure functions of a resolved `Trainer`. Iterations count from the first one of the warm-up."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.agent = trainer, trainer.agent
+        self.env = trainer.env.build()
+        self.spec = self.env.spec
+        self.steps_per_iteration = self.spec.num_envs * self.agent.rollout_steps
+        self.iterations = -(-trainer.steps // self.steps_per_iteration)
+        self.warmup = self.agent.warmup_iterations(self.spec)
+
+    def start(self, seed: Any, weights: Weights | None = None) -> TrainState:
+        if jax.dtypes.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key):
+            seed = jax.random.key_data(seed)
+        elif jnp.ndim(seed) == 0:
+            seed = jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
+        agent = self.agent.init(self.spec, _key(seed, _WEIGHTS), weights)
+        zeros = jnp.zeros(self.spec.num_envs)
+        return TrainState(
+            seed, agent, *self.env.reset(_key(seed, _RESET)), zeros, jnp.zeros_like(zeros, jnp.int32)
+        )
+
+    def restart(self, state: TrainState, iteration: jax.Array) -> TrainState:
+        """Begins new episodes, for environments whose state was lost. No transition spans the gap."""
+        tick = iteration * self.agent.rollout_steps
+        env, obs = self.env.reset(_key(state.seed, _RESET, tick))
+        zeros = map(jnp.zeros_like, (state.episode_return, state.episode_length))
+        return TrainState(state.seed, self.agent.cut(self.spec, state.agent, tick), env, obs, *zeros)
+
+    def _advance(self, state: TrainState, tick: jax.Array) -> tuple[TrainState, Metrics]:
+        """One step of every environment."""
+        agent, action = self.agent.act(self.spec, state.agent, state.obs, _key(state.seed, _ACT, tick), tick)
+        env, step = self.env.step(_key(state.seed, _ENV, tick), state.env, action)
+        transition = Transition(
+            state.obs, action, step.reward, step.terminated, step.truncated, step.final_obs
+        )
+        agent = self.agent.observe(self.spec, agent, transition, tick)
+
+        so_far = state.episode_return + step.reward, state.episode_length + 1
+        ended = jnp.where(step.done, jnp.stack([jnp.ones_like(step.reward), *so_far]), 0).sum(axis=1)
+        metrics = {
+            f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps
+            for k, v in step.metrics.items()
+        }
+        metrics |= zip(("episodes", *PER_EPISODE), ended, strict=True)
+        return TrainState(
+            state.seed, agent, env, step.obs, *(jnp.where(step.done, 0, x) for x in so_far)
+        ), metrics
+
+    def collect(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
+        """An iteration that only observes."""
+        count = self.agent.rollout_steps
+        if count == 1:
+            return self._advance(state, iteration)
+        state, metrics = jax.lax.scan(self._advance, state, iteration * count + jnp.arange(count))
+        return state, jax.tree.map(jnp.sum, metrics)
+
+    def learn(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
+        tick, updates = (
+            (iteration + 1) * self.agent.rollout_steps,
+            (iteration - self.warmup) * self.agent.updates(),
+        )
+        agent, metrics = self.agent.learn(
+            self.spec, state.agent, _key(state.seed, _LEARN, iteration), tick, updates
+        )
+        return state._replace(agent=agent), metrics
+
+    def step(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
+        state, played = self.collect(state, iteration)
+        state, learned = self.learn(state, iteration)
+        return state, played | learned
+
+    def policy(self, state: TrainState) -> Weights:
+        online = state.agent.online
+        return online._replace(params=state.agent.target) if self.trainer.eval.network == "target" else online
+
+    def evaluation_key(self, seed: jax.Array, iteration: jax.Array) -> jax.Array:
+        return _key(seed, _EVAL, iteration)
+
+    def evaluate(self, weights: Weights, key: jax.Array) -> Episodes:
+        settings, q_function = self.trainer.eval, self.agent.q_function(self.spec)
+        env = self.trainer.env.build(settings.episodes)
+        return evaluate(env, lambda obs: q_function(weights, obs), key, settings.max_steps)
