@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from jaxdqn.envs import Env as Env
     from jaxdqn.errors import InputError as InputError
     from jaxdqn.errors import RunError as RunError
+    from jaxdqn.experiment.playback import play as play
+    from jaxdqn.experiment.playback import score as score
     from jaxdqn.experiment.policy import load_policy as load_policy
     from jaxdqn.experiment.report import report as report
     from jaxdqn.experiment.results import load_result as load_result
@@ -35,6 +37,8 @@ _HOMES = {
     "Trainer": "trainer",
     "load_policy": "experiment.policy",
     "load_result": "experiment.results",
+    "play": "experiment.playback",
+    "score": "experiment.playback",
     "report": "experiment.report",
     "run": "experiment.run",
 }

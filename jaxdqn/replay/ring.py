@@ -127,8 +127,7 @@ class Uniform(Replay, kind="uniform"):
     def draw(
         self, spec: Spec, state: ReplayState, key: jax.Array, ticks: jax.Array, size: int
     ) -> tuple[jax.Array, jax.Array]:
-        written = (jnp.minimum(ticks, self.length(spec)) * spec.num_envs).astype(jnp.uint32)
-        # The top word of a 64-bit draw times `written`: as even as `randint`, in a third of the operations.
-        high, low = jax.random.bits(key, (2, size))
-        carry = high * written + lax.mulhi(low, written) < high * written
-        return (lax.mulhi(high, written) + carry).astype(jnp.int32), jnp.ones(size)
+        # Remainders of 32 random bits, uneven by at most length / 2^32, at a third of `randint`'s cost.
+        slot, env = jax.random.bits(key, (2, size))
+        written = jnp.minimum(ticks, self.length(spec)).astype(jnp.uint32)
+        return (slot % written * spec.num_envs + env % spec.num_envs).astype(jnp.int32), jnp.ones(size)

@@ -1,0 +1,3 @@
+from jaxdqn.cli import main
+
+main()

@@ -1,0 +1,199 @@
+"""The command line: parse, call, print. Commands import what they need, so that `--help` is instant."""
+
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+import jaxdqn
+from jaxdqn.errors import InputError, RunError
+from jaxdqn.experiment.text import printable
+
+
+def _value(text: str) -> Any:
+    """A TOML value, or else a bare word. `.5`, `True` and `[relu, 2]` are read as people mean them."""
+    text = text.strip()
+    try:
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text):
+            return float(text)
+        return _values(text[1:-1]) if text[:1] + text[-1:] in ("[]", "()") else text
+
+
+def _values(text: str) -> list[Any]:
+    """Splits at the commas that are outside brackets and quotes."""
+    pieces, depth = [""], 0
+    for token in re.findall(r""""[^"]*"|'[^']*'|.""", text):
+        depth += (token in "[{(") - (token in "]})")
+        if token == "," and depth == 0:
+            pieces.append("")
+        else:
+            pieces[-1] += token
+    return [_value(piece) for piece in pieces if piece.strip()]
+
+
+def _pairs(arguments: Iterable[str], parse: Any = _value) -> dict[str, Any]:
+    pairs = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not (key.strip() and equals):
+            raise InputError(f"expected KEY=VALUE, such as agent.lr=1e-3, not {argument!r}.")
+        pairs[key.strip()] = parse(text)
+    return pairs
+
+
+def _show(title: str, frame: Any) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    if frame.empty:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in frame.columns:
+        table.add_column(
+            printable(name), justify="right" if frame[name].dtype.kind in "iuf" else "left", overflow="fold"
+        )
+    for row in frame.itertuples(index=False):
+        table.add_row(
+            *(
+                "-" if x != x else f"{x:.4g}" if isinstance(x, float) and abs(x) < 1e4 else printable(x)
+                for x in row
+            )
+        )
+    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    console.print(title, table, "", sep="\n")
+
+
+_SCORES = "Final greedy return: interquartile mean over seeds, with its 95% interval"
+
+
+def _show_scores(scores: Any) -> None:
+    _show(_SCORES, scores)
+    if scores.diverged.any():
+        click.echo("A diverged run counts as the lowest return seen on its environment.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="jaxdqn")
+def program() -> None:
+    """Fast, exactly reproducible DQN-family experiments."""
+
+
+@program.command()
+@click.argument("config")
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--seeds", type=int, metavar="N", help="Run seeds 0 to N-1.")
+@click.option("--seed", type=int, multiple=True, metavar="K", help="Run this seed. Repeatable.")
+@click.option("--sweep", multiple=True, metavar="KEY=V1,V2", help="Try each value. Repeat it for a grid.")
+@click.option("--out", metavar="DIR", help="The run directory. By default, one under runs/.")
+@click.option("--allow-code-change", is_flag=True, help="Go on although the code has been edited.")
+@click.option("--tensorboard", metavar="DIR", help="Also write the metrics there for TensorBoard.")
+@click.option("--quiet", is_flag=True, help="Show no progress.")
+@click.option("--coordinator", metavar="HOST:PORT", help="Where the hosts of a cluster meet.")
+@click.option("--num-processes", type=int, metavar="N", help="The processes in the cluster.")
+@click.option("--process-id", type=int, metavar="I", help="This process's number, from 0.")
+def train(
+    config: str,
+    settings: tuple[str, ...],
+    seeds: int | None,
+    seed: tuple[int, ...],
+    sweep: tuple[str, ...],
+    tensorboard: str | None,
+    **options: Any,
+) -> None:
+    """Train a preset or a TOML file. The same command again resumes."""
+    if seed and seeds is not None:
+        raise InputError("give --seeds or --seed, not both.")
+    result = jaxdqn.run(
+        config,
+        overrides=_pairs(settings),
+        sweep=_pairs(sweep, _values) or None,
+        seeds=seed or seeds,
+        callbacks=[jaxdqn.TensorBoard(tensorboard)] if tensorboard else [],
+        **options,
+    )
+    from jaxdqn.experiment import cluster, comparison
+
+    if cluster.is_leader():
+        if len(result.runs) <= 32:
+            _show("Runs", result.summary)
+        _show_scores(comparison.score_table(comparison.groups_of([result])))
+        click.echo(printable(f"Results are in {result.path}"))
+
+
+@program.command()
+@click.argument("directories", nargs=-1, required=True, metavar="DIR...")
+@click.option(
+    "--metric", default="episode_return", show_default=True, help="The column of metrics.csv to draw."
+)
+@click.option("--out", metavar="STEM", help="Write STEM.png and STEM.pdf. By default, in the first DIR.")
+def report(directories: tuple[str, ...], metric: str, out: str | None) -> None:
+    """Print a table and draw learning curves."""
+    made = jaxdqn.report(*directories, metric=metric, out=out)
+    _show_scores(made.scores)
+    _show("Over all environments, each scaled from its worst run (0) to its best (1)", made.aggregate)
+    _show("The probability that a run of one setting beats a run of another", made.pairs)
+    click.echo(printable(f"Curves are in {' and '.join(map(str, made.figures))}"))
+
+
+@program.command("eval")
+@click.argument("directory", metavar="DIR")
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--run", "runs", type=int, multiple=True, help="Score this run. Repeatable. By default, all.")
+@click.option("--episodes", default=100, show_default=True)
+@click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
+def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
+    """Score saved policies, without learning."""
+    _show("Mean over episodes", jaxdqn.score(directory, overrides=_pairs(settings), **options))
+
+
+@program.command()
+@click.argument("directory", metavar="DIR")
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--run", default=0, show_default=True)
+@click.option("--out", metavar="FILE", help="The GIF to write. By default, in DIR.")
+@click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
+@click.option("--max-steps", type=click.IntRange(1, 10_000), default=500, show_default=True)
+def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
+    """Write a GIF of a saved policy playing."""
+    path, total = jaxdqn.play(directory, overrides=_pairs(settings), **options)
+    click.echo(printable(f"Return {total:g}. The GIF is {path}"))
+
+
+@program.command("list")
+def list_choices() -> None:
+    """List the presets and the environments."""
+    from jaxdqn.envs.catalog import discrete_ids
+    from jaxdqn.experiment.presets import describe, presets
+
+    click.echo("Presets")
+    for name, path in presets().items():
+        click.echo(f"  {name:22}{describe(path)}")
+    click.echo("\nEnvironments (env.id)")
+    for name in [*discrete_ids(), "gymnasium:ID", "package.module:factory"]:
+        click.echo(f"  {name}")
+
+
+def main() -> None:
+    try:
+        program(prog_name="jaxdqn", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except (InputError, RunError, OSError) as error:
+        click.echo(printable(f"jaxdqn: {error}"), err=True)
+        if isinstance(error, RunError):
+            # A normal exit would wait on hosts that are gone, or on a computation that has failed.
+            sys.stdout.flush()
+            os._exit(1)
+        sys.exit(2 if isinstance(error, InputError) else 1)

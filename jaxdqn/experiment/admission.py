@@ -1,0 +1,104 @@
+"""Finds the directory for a request, and checks it against what is there. Nothing here writes."""
+
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxdqn.errors import InputError
+from jaxdqn.experiment import fingerprint
+from jaxdqn.experiment.config import Experiment, Request
+from jaxdqn.experiment.directory import peek
+from jaxdqn.experiment.manifest import Manifest
+from jaxdqn.experiment.policy import initial_weights
+from jaxdqn.experiment.program import Program
+from jaxdqn.experiment.registry import Mismatch, Run, digest, rebuild, register
+from jaxdqn.settings import to_table
+
+
+@dataclasses.dataclass
+class Admitted:
+    path: Path
+    before: Manifest  # as it was found
+    manifest: Manifest  # with the request added
+    base: Experiment
+    programs: dict[Run, Program]  # of each requested run
+    notes: list[str]  # what the history should record of this start
+
+
+class _Programs(dict[Any, Program]):
+    def of(self, settings: Experiment) -> Program:
+        structure = jax.tree.structure(settings)
+        if structure not in self:
+            self[structure] = Program(settings)
+        return self[structure]
+
+
+def _check_code(manifest: Manifest, programs: list[Program], allow_change: bool) -> list[str]:
+    notes = []
+    for program in programs:
+        new = program.code
+        old = manifest.code.get(program.key, new)
+        upgraded = old.runtime != new.runtime
+        if old.source != new.source if upgraded else old.program != new.program:
+            if not allow_change:
+                raise Mismatch(
+                    "was trained with different code: the loss, network, optimiser or environment has been edited. "
+                    "Use another --out, or --allow-code-change to go on with the new code."
+                )
+            notes.append("went on with changed code")
+        if upgraded:
+            notes.append(f"went on after an upgrade from {old.runtime}")
+        manifest.code[program.key] = new
+    return list(dict.fromkeys(notes))
+
+
+def _check_initial_weights(manifest: Manifest, programs: dict[Run, Program]) -> None:
+    for run, program in programs.items():
+        record, init = manifest.runs[run.number], run.settings.init
+        if init.dir and (record.initial_weights is None or Path(init.dir).expanduser().exists()):
+            weights = fingerprint.of_arrays(initial_weights(init, run.seed, program.weights))
+            if record.initial_weights not in (None, weights):
+                raise Mismatch(f"began from other weights than {init.dir} holds now. Use another --out.")
+            record.initial_weights = weights
+
+
+def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: bool) -> Admitted:
+    before = peek(path)
+    manifest = before.model_copy(deep=True)
+    base, runs = register(request, manifest)
+    by_setting = {id(run.settings): run.settings for run in runs}
+    found = {key: traced.of(settings) for key, settings in by_setting.items()}
+    checked = list(dict.fromkeys(found.values()))
+    if before.code and all(program.key not in before.code for program in checked):
+        # Only new shapes were asked for, so an old one has to show whether the code is the same.
+        old, lost = rebuild(base, request, before.settings[0])
+        checked += [] if lost else [traced.of(old)]
+    notes = _check_code(manifest, checked, allow_code_change)
+    programs = {run: found[id(run.settings)] for run in runs}
+    _check_initial_weights(manifest, programs)
+    return Admitted(path, before, manifest, base, programs, notes)
+
+
+def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitted:
+    """Without `out`, the directory is named after the settings, and numbered if their code has changed."""
+    traced = _Programs()
+    if out is not None:
+        try:
+            return _admit(request, out, traced, allow_code_change)
+        except Mismatch as mismatch:
+            raise InputError(f"{out} {mismatch}") from None
+    identity = digest(to_table(request.base) | {"swept": sorted(request.keys)}, ignore=request.keys)
+    stem = f"{request.name}-{identity[:8]}"
+    paths = (Path("runs") / (stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
+    used = list(itertools.takewhile(Path.exists, paths))
+    for path in used:
+        try:
+            return _admit(request, path, traced, allow_code_change=False)
+        except Mismatch:
+            continue
+    if used and allow_code_change:
+        return admit(request, used[-1], allow_code_change)
+    return _admit(request, Path("runs") / (f"{stem}-{len(used) + 1}" if used else stem), traced, False)

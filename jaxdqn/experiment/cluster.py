@@ -1,0 +1,148 @@
+"""Several processes as one experiment, through `jax.distributed`. With one process all of this is trivial."""
+
+import dataclasses
+import ipaddress
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import distributed, xla_bridge
+from jax.experimental import multihost_utils
+
+from jaxdqn.errors import InputError, RunError
+from jaxdqn.experiment import devices
+
+HEARTBEAT_SECONDS = 60
+
+
+class HostLost(RunError):
+    def __init__(self) -> None:
+        super().__init__(
+            "lost contact with another host. Run the same command again to resume from the last checkpoint."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Where the processes meet. What is left as None comes from the launcher."""
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+
+
+def _launcher() -> str | None:
+    """A Slurm allocation alone is no cluster: only a step that `srun` started with several tasks is."""
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        return "ompi"
+    return "slurm" if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
+
+
+def _loopback(address: str) -> str | None:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return (
+            "127.0.0.1" if host == "localhost" else host if ipaddress.ip_address(host).is_loopback else None
+        )
+    except ValueError:
+        return None
+
+
+def _keep_collectives_on(host: str) -> None:
+    """JAX would bind the CPU collectives to whatever the machine's name resolves to."""
+
+    def client() -> Any:
+        from jax._src.lib import _jax
+
+        state: Any = distributed.global_state
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(state.client, hostname=host))
+
+    xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
+
+
+def join(launch: Launch) -> None:
+    """Sets up the devices, joining other processes only if `launch` or a launcher's variables name some."""
+    launcher = _launcher()
+    if jax.distributed.is_initialized() or (launch == Launch() and not launcher):
+        return devices.configure()
+    address = launch.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    count, index = launch.num_processes, launch.process_id
+    if launcher == "ompi" and count is None and index is None:
+        count, index = int(os.environ["OMPI_COMM_WORLD_SIZE"]), int(os.environ["OMPI_COMM_WORLD_RANK"])
+    if not launcher and (address is None or count is None or index is None or not 0 <= index < count):
+        raise InputError(
+            "without Slurm or Open MPI, give --coordinator, --num-processes N and --process-id (0 to N-1)."
+        )
+    if address and not address.rpartition(":")[2].isdigit():
+        raise InputError(f"the coordinator must be HOST:PORT, not {address!r}.")
+    if xla_bridge.backends_are_initialized():
+        raise InputError(
+            "JAX started before the hosts could join. Call jaxdqn.run before importing gymnax or making arrays."
+        )
+    local = _loopback(address or "")
+    if local and address:
+        address = address.replace("localhost", local)
+        _keep_collectives_on(local)
+    devices.configure((count or 1) if local else int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1)))
+    jax.config.update("jax_enable_preemption_service", False)  # the training loop handles SIGTERM itself
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        cluster_detection_method=launcher or "deactivate",
+        coordinator_bind_address=address if local else None,
+        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+    )
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's `value`, which must be plain data. Every process must call this."""
+    if jax.process_count() == 1:
+        return [value]
+    message = json.dumps(value).encode()
+    try:
+        longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
+        padded = message.ljust(max(4096, 1 << longest.bit_length()))  # few sizes, so few compilations
+        return [
+            json.loads(row.tobytes())
+            for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+        ]
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise HostLost from error
+
+
+def together(action: Callable[[], Any]) -> list[Any]:
+    """Every process's result of `action`. If any process is refused, all are."""
+    if jax.process_count() == 1:
+        return [action()]
+    try:
+        outcome = {"value": action()}
+    except (InputError, OSError) as error:
+        outcome = {"error": str(error)}
+    outcomes = gather(outcome)
+    for outcome in outcomes:
+        if "error" in outcome:
+            raise InputError(outcome["error"])
+    return [outcome["value"] for outcome in outcomes]
+
+
+def from_leader(action: Callable[[], Any]) -> Any:
+    """Runs `action` in the first process alone, and gives its result to all."""
+    return together(lambda: action() if is_leader() else None)[0]
+
+
+def check_agreement(facts: dict[str, Any]) -> None:
+    first, *others = gather(facts)
+    for host, other in enumerate(others, 1):
+        if keys := sorted(key for key in first.keys() | other.keys() if first.get(key) != other.get(key)):
+            lines = "".join(f"\n  {key}: {first.get(key)!r} and {other.get(key)!r}" for key in keys)
+            raise InputError(
+                f"hosts 0 and {host} disagree:{lines}\nStart all with the same command and versions."
+            )

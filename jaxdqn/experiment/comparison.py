@@ -1,0 +1,161 @@
+"""Results arranged for comparison: each setting's seeds, on each environment."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from jaxdqn.errors import InputError, suggest
+from jaxdqn.experiment import stats
+from jaxdqn.experiment.results import Result
+from jaxdqn.experiment.text import label
+
+MAX_PAIRED = 8
+"""With more settings than this, only the best is compared with the others."""
+
+
+@dataclasses.dataclass
+class Group:
+    """The seeds of one setting on one environment."""
+
+    setting: str
+    env: str
+    result: Result
+    runs: list[int]
+
+    def count(self, *statuses: str) -> int:
+        return sum(self.result.manifest.runs[run].status in statuses for run in self.runs)
+
+
+def groups_of(results: Sequence[Result]) -> list[Group]:
+    names = [result.path.resolve().name for result in results]
+    names = names if len(set(names)) == len(names) else [str(result.path) for result in results]
+    groups = []
+    for name, result in zip(names, results, strict=True):
+        members: dict[int, list[int]] = {}
+        for run in result.runs:
+            members.setdefault(result.manifest.runs[run].setting, []).append(run)
+        for index, runs in members.items():
+            setting = result.manifest.settings[index]
+            swept = [
+                f"{key.removeprefix('agent.')}={value}"
+                for key, value in setting.labels.items()
+                if key != "env.id"
+            ]
+            parts = [name, *swept] if len(results) > 1 or not swept else swept
+            groups.append(Group(" ".join(parts), str(label(setting.values["env"]["id"])), result, runs))
+    return groups
+
+
+def final_scores(groups: Sequence[Group]) -> list[np.ndarray]:
+    """Each group's finished runs' returns. A diverged run counts as the lowest seen on its environment."""
+    scores = []
+    for group in groups:
+        records = (group.result.manifest.runs[run] for run in group.runs)
+        scores.append(np.array([record.eval_return for record in records if record.is_done], float))
+    return _floored(groups, scores)
+
+
+def _floored(
+    groups: Sequence[Group],
+    scores: list[np.ndarray],
+    metrics: Sequence[str] = ("eval_return", "episode_return"),
+) -> list[np.ndarray]:
+    floors: dict[str, float] = {}
+    for group, own in zip(groups, scores, strict=True):
+        if group.count("diverged"):
+            seen = [
+                g.result.metrics.reindex(columns=metrics)[g.result.metrics.run.isin(g.runs)]
+                for g in groups
+                if g.env == group.env and g.env not in floors
+            ]
+            floors.setdefault(group.env, pd.concat(seen).astype(float).min().min() if seen else np.nan)
+            own[np.isnan(own)] = floors[group.env]
+    return scores
+
+
+def curves(groups: Sequence[Group], metric: str) -> list[pd.DataFrame]:
+    """For each group, [steps, runs]. A gap repeats the run's last value, and a diverged run's return is floored."""
+    known = {name for group in groups for name in group.result.metrics.loc[:, "step":].columns[1:]}
+    if known and metric not in known:
+        raise InputError(f"no metric is called {metric!r}. {suggest(metric, sorted(known))}")
+    tables, arrays = [], []
+    for group in groups:
+        rows = group.result.metrics.reindex(columns=["run", "step", metric])
+        table = (
+            rows[rows.run.isin(group.runs)].pivot(index="step", columns="run", values=metric).astype(float)
+        )
+        # While training goes on, a curve has the runs that are furthest along.
+        reached = rows.groupby("run").step.max().reindex(table.columns)
+        table = table.loc[:, reached == reached.max()].dropna(how="all")
+        diverged = [run for run in table.columns if group.result.manifest.runs[run].status == "diverged"]
+        filled = table.ffill()
+        filled[diverged] = table[diverged]
+        tables.append(filled.dropna(subset=filled.columns.difference(diverged)))
+        arrays.append(tables[-1].to_numpy(copy=True))
+    if metric.endswith("_return"):
+        arrays = _floored(groups, arrays)
+    return [pd.DataFrame(array, table.index) for array, table in zip(arrays, tables, strict=True)]
+
+
+def score_table(groups: Sequence[Group]) -> pd.DataFrame:
+    rows = []
+    for group, scores in zip(groups, final_scores(groups), strict=True):
+        estimate = stats.pooled_iqm([scores]) if len(scores) else stats.Estimate(np.nan, np.nan, np.nan)
+        counts = {
+            "seeds": len(scores),
+            "diverged": group.count("diverged"),
+            "unfinished": group.count("pending", "stopped"),
+        }
+        rows.append({"env": group.env, "setting": group.setting, **counts, **_columns("iqm", estimate)})
+    return pd.DataFrame(rows)
+
+
+def _columns(name: str, estimate: stats.Estimate) -> dict[str, float]:
+    return dict(zip((name, "low", "high"), map(float, estimate), strict=True))
+
+
+def _by_setting(groups: Sequence[Group]) -> dict[str, dict[str, np.ndarray]]:
+    found: dict[str, dict[str, np.ndarray]] = {}
+    for group, scores in zip(groups, final_scores(groups), strict=True):
+        if len(scores):
+            found.setdefault(group.setting, {})[group.env] = scores
+    return found
+
+
+def _normalised(settings: dict[str, dict[str, np.ndarray]]) -> dict[str, list[np.ndarray]]:
+    """The settings that ran on every environment, with each one's runs scaled to span 0 to 1."""
+    envs = list(Counter(env for scores in settings.values() for env in scores))
+    pooled = {
+        env: np.concatenate([scores[env] for scores in settings.values() if env in scores]) for env in envs
+    }
+    return {
+        name: [(scores[env] - pooled[env].min()) / (np.ptp(pooled[env]) or 1) for env in envs]
+        for name, scores in settings.items()
+        if len(scores) == len(envs)
+    }
+
+
+def aggregate_table(groups: Sequence[Group]) -> pd.DataFrame:
+    """Empty unless there are several environments."""
+    complete = {name: strata for name, strata in _normalised(_by_setting(groups)).items() if len(strata) > 1}
+    return pd.DataFrame(
+        {"setting": name, **_columns("normalised_iqm", stats.pooled_iqm(s))} for name, s in complete.items()
+    )
+
+
+def pair_table(groups: Sequence[Group]) -> pd.DataFrame:
+    settings = _by_setting(groups)
+    rank = {name: float(stats.iqm(np.concatenate(strata))) for name, strata in _normalised(settings).items()}
+    names = sorted(settings, key=lambda name: -rank.get(name, -1))
+    rows = []
+    for index, first in enumerate(names if len(names) <= MAX_PAIRED else names[:1]):
+        for second in names[index + 1 :]:
+            if envs := [env for env in settings[first] if env in settings[second]]:
+                estimate = stats.probability_of_improvement(
+                    *([settings[name][env] for env in envs] for name in (first, second))
+                )
+                rows.append({"setting": first, "beats": second, **_columns("probability", estimate)})
+    return pd.DataFrame(rows)

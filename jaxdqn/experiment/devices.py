@@ -1,0 +1,77 @@
+"""Starting JAX with every core, and what the devices can hold."""
+
+import contextlib
+import math
+import os
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import platformdirs
+import psutil
+from jax._src.xla_bridge import backends_are_initialized
+
+Device = Any
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """The cores that this process may really use, given its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+def configure(processes_here: int = 1) -> None:
+    """Asks for one CPU device a core and a compilation cache. A started backend, or the user's own setting, wins."""
+    chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if not backends_are_initialized() and not chosen:
+        jax.config.update(
+            "jax_num_cpu_devices", min(cores(), max(1, (os.cpu_count() or 1) // processes_here))
+        )
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdqn"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def compiler_options(platform_name: str) -> dict[str, Any]:
+    if platform_name == "cpu":
+        # The library's reductions sum in an order that depends on the number of threads; its products do not.
+        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    if platform_name == "gpu" and "xla_gpu_deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
+        return {"xla_gpu_deterministic_ops": True}
+    return {}
+
+
+def memory(device: Device) -> int:
+    """Bytes in all, never what happens to be free, so that plans repeat. CPU devices share theirs."""
+    if device.platform != "cpu":
+        return device.memory_stats()["bytes_limit"]
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    return int(0.9 * total)
+
+
+def describe() -> str:
+    first, hosts = jax.devices()[0], jax.process_count()
+    name = f"CPU core ({platform.machine()})" if first.platform == "cpu" else first.device_kind
+    return f"{jax.device_count()} × {name}" + (f" in {hosts} processes" if hosts > 1 else "")
+
+
+def unused_gpu_advice() -> str | None:
+    has_gpu = os.path.exists("/dev/nvidia0") or (shutil.which("nvidia-smi") and os.path.exists("/dev/dxg"))
+    hidden = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in (
+        "",
+        "-1",
+    )
+    if has_gpu and not hidden and jax.default_backend() == "cpu":
+        return 'This machine has an NVIDIA GPU, but this JAX runs only on the CPU. To use it: pip install -U "jax[cuda]<0.12"'
+    return None

@@ -1,0 +1,131 @@
+"""Saved policies at work: scoring them, and recording one as a GIF."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxdqn.envs import Env
+from jaxdqn.envs.render import renderer
+from jaxdqn.errors import InputError, bad_value, under
+from jaxdqn.evaluation import Evaluation, evaluate
+from jaxdqn.experiment.manifest import Manifest, read_manifest
+from jaxdqn.experiment.policy import Policy, load_policy
+from jaxdqn.explorers import epsilon_greedy
+from jaxdqn.settings import nest
+
+Overrides = Mapping[str, Any] | None
+
+
+def _environment(
+    manifest: Manifest, run: int, overrides: Overrides, policy: Policy
+) -> tuple[Env, Evaluation]:
+    values, changes = manifest.settings[manifest.runs[run].setting].values, nest(overrides or {})
+    if unknown := sorted(changes.keys() - {"env", "eval", "agent"}):
+        raise InputError("cannot be changed here. Only env.* and eval.* can.", unknown[0])
+    with under("env"):
+        env = Env().update(nest(changes.get("env", {}), values["env"])).resolve()
+        spec, trained = env.build(1).spec, policy.q_function.spec
+        if (spec.leaves, spec.num_actions) != (trained.leaves, trained.num_actions):
+            raise InputError("has other observations or actions than the policy was trained on.")
+    with under("eval"):
+        return env, Evaluation().update(nest(changes.get("eval", {}), values["eval"]))
+
+
+def _check(epsilon: float) -> None:
+    if not 0 <= epsilon <= 1:
+        raise bad_value("epsilon", epsilon, "must lie between 0 and 1.")
+
+
+def score(
+    directory: str | os.PathLike[str],
+    runs: Sequence[int] | None = None,
+    *,
+    episodes: int = 100,
+    epsilon: float = 0.0,
+    seed: int = 0,
+    overrides: Overrides = None,
+) -> pd.DataFrame:
+    """Plays saved policies without learning: one row for each of `runs`, or for each run that has a policy."""
+    _check(epsilon)
+    if episodes < 1:
+        raise bad_value("episodes", episodes, "must be 1 or more.")
+    manifest = read_manifest(directory)
+    runs = runs or [run for run, record in enumerate(manifest.runs) if record.status != "pending"]
+    if not runs:
+        raise InputError(f"{directory} has no saved policy yet.")
+    players: dict[int, Any] = {}  # one compilation for each setting
+    rows = []
+    for run in runs:
+        policy = load_policy(directory, run, overrides)
+        record = manifest.runs[run]
+        if record.setting not in players:
+            env, settings = _environment(manifest, run, overrides, policy)
+
+            def play(env: Env, q_function: Any, max_steps: int, weights: Any, key: jax.Array) -> Any:
+                return evaluate(
+                    env.build(episodes), functools.partial(q_function, weights), key, max_steps, epsilon
+                )
+
+            players[record.setting] = jax.jit(
+                functools.partial(play, env, policy.q_function, settings.max_steps)
+            )
+        played = players[record.setting](
+            policy.weights, jax.random.fold_in(jax.random.key(seed), record.seed)
+        )
+        returns, lengths, cut = jax.device_get(played)
+        returns = returns * (np.nan if record.status == "diverged" else 1)
+        scores = {
+            "eval_return": returns.mean(),
+            "std": returns.std(),
+            "eval_length": lengths.mean(),
+            "eval_cut": cut.sum(),
+        }
+        rows.append(manifest.identity(run) | {"status": record.status} | scores)
+    return pd.DataFrame(rows)
+
+
+def play(
+    directory: str | os.PathLike[str],
+    run: int = 0,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    epsilon: float = 0.0,
+    seed: int = 0,
+    max_steps: int = 500,
+    overrides: Overrides = None,
+) -> tuple[Path, float]:
+    """Writes a GIF of one episode, of at most `max_steps`. Returns its path and the episode's return."""
+    _check(epsilon)
+    policy = load_policy(directory, run, overrides)
+    settings, _ = _environment(read_manifest(directory), run, overrides, policy)
+    env = settings.build(1)
+    render = renderer(str(settings.id), env.spec)
+
+    @jax.jit
+    def step(key: jax.Array, state: Any, obs: Any) -> Any:
+        act_key, env_key = jax.random.split(key)
+        return env.step(env_key, state, epsilon_greedy(act_key, policy.predict(obs), epsilon))
+
+    keys = jax.random.split(jax.random.key(seed))
+    state, obs = jax.jit(env.reset)(keys[0])
+    seen, total = [jax.device_get(obs)], 0.0
+    for time in range(max_steps):
+        state, result = step(jax.random.fold_in(keys[1], time), state, obs)
+        obs, total = result.obs, total + result.reward.item()
+        seen.append(jax.device_get(result.final_obs))
+        if result.done.item():
+            break
+    env.close(state)
+
+    first, *rest = (render([x[0] for x in jax.tree.leaves(obs)]) for obs in seen)
+    path = Path(out).expanduser() if out else Path(directory).expanduser() / "figures" / f"run-{run}.gif"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    milliseconds = 100 if "MinAtar" in str(settings.id) else 30 * min(settings.frame_skip, 2)
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+    return path, total

@@ -1,0 +1,173 @@
+"""Fits a request into a run directory's manifest: which runs exist, which are new, and what must be refused."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdqn.errors import InputError
+from jaxdqn.experiment.config import FREE_KEYS, Experiment, Request
+from jaxdqn.experiment.manifest import Manifest, Record, Setting
+from jaxdqn.experiment.sweep import Point, to_sweep
+from jaxdqn.experiment.text import label
+from jaxdqn.settings import flatten, to_table
+
+
+class Mismatch(InputError):
+    """The directory holds a different experiment."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    number: int
+    seed: int
+    settings: Experiment  # resolved
+
+
+def _without(table: Mapping[str, Any], keys: Any) -> dict[str, Any]:
+    """`table`, flattened, less `keys` and everything under them."""
+    return {
+        path: v
+        for path, v in flatten(table).items()
+        if not any(f"{path}.".startswith(f"{key}.") for key in keys)
+    }
+
+
+def digest(table: Mapping[str, Any], ignore: Any = ()) -> str:
+    text = json.dumps(_without(table, (*FREE_KEYS, *ignore)), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _at(table: Any, path: str) -> Any:
+    for name in path.split("."):
+        table = table.get(name) if isinstance(table, dict) else None
+    return table
+
+
+def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> Setting:
+    """Keys that the point leaves out take the value that they resolved to."""
+    given = {key: point[key] if key in point else _at(values, key) for key in keys}
+    given = {key: value for key, value in given.items() if value is not None}
+    labels = {}
+    for key, value in given.items():
+        resolved = _at(values, key)
+        labels[key] = label(
+            value if isinstance(resolved, dict | None) or isinstance(value, str) else resolved
+        )
+    return Setting(point=given, labels=labels, values=values)
+
+
+def rebuild(base: Experiment, request: Request, stored: Setting) -> tuple[Experiment, list[str]]:
+    """A stored point under today's settings, and the keys whose Python objects are no longer at hand."""
+    point, lost = dict(_describe(stored.point, stored.values, request.keys).point), []
+    for key, value in list(point.items()):
+        if "<python " in json.dumps(value):
+            offered = [p[key] for p in request.points if key in p]
+            same = [item for item in offered if to_table(item) == value]
+            point[key] = (same or offered)[0]
+            lost += [] if same else [key]
+    return base.update(point).resolve(), lost
+
+
+def _check_same(base: Experiment, request: Request, stored: Setting, ignore: list[str]) -> None:
+    rebuilt, lost = rebuild(base, request, stored)
+    old, new = (_without(table, [*FREE_KEYS, *ignore, *lost]) for table in (stored.values, to_table(rebuilt)))
+    # A key that only one side has either follows a change of kind, or came with a later release.
+    own = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
+    changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(own)
+    if changed:
+        lines = "".join(f"\n  {key}: {old.get(key)!r} there, {new.get(key)!r} now" for key in changed)
+        raise Mismatch(
+            f"holds an experiment with other settings:{lines}\nUse another --out, or the same settings."
+        )
+
+
+def _extend(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
+    before = manifest.settings[0].values["steps"]
+    if steps < before:
+        raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another --out.")
+    if steps == before:
+        return
+    if any(run.agent.lr_schedule(max(before, 0.999 * steps)) <= 0 for run in runs):
+        raise Mismatch(
+            f"cannot be extended from {before} to {steps} steps, since its learning rate reaches zero first. "
+            "To go on from its saved weights, add init.dir=<that directory> and use another --out."
+        )
+    for setting in manifest.settings:
+        setting.values["steps"] = steps
+    for record in manifest.runs:
+        record.status = "stopped" if record.status == "finished" else record.status
+
+
+def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run]]:
+    """Adds the request's new runs to `manifest`. Returns the base settings and the requested runs."""
+    base, keys = request.base, request.keys
+    if missing := [key for key in manifest.keys if key not in keys]:
+        raise Mismatch(f"holds a sweep over {', '.join(missing)}, which is not swept now. Use another --out.")
+    ignore = [] if "steps" in keys else ["steps"]
+    if manifest.settings and ignore and base.horizon == "auto":
+        base = base.replace(horizon=manifest.settings[0].values["horizon"])
+
+    wanted: dict[str, tuple[Experiment, Setting]] = {}
+    for point in request.points:
+        resolved = base.update(point).resolve()
+        setting = _describe(to_table(point), to_table(resolved), keys)
+        other, _ = wanted.setdefault(digest(setting.values, ignore), (resolved, setting))
+        if other != resolved:
+            raise InputError(
+                f"two different Python objects are both recorded as {setting.labels}. Name them.", "sweep"
+            )
+
+    known = {}
+    for index, stored in enumerate(manifest.settings):
+        identity = digest(stored.values, ignore)
+        if identity not in wanted:
+            _check_same(base, request, stored, ignore)
+            rebuilt, lost = rebuild(base, request, stored)
+            identity = identity if lost else digest(to_table(rebuilt), ignore)
+        known[identity] = index
+        manifest.settings[index] = _describe(stored.point, stored.values, keys)
+    if manifest.settings and ignore:
+        _extend(manifest, [resolved for resolved, _ in wanted.values()], base.steps)
+
+    manifest.keys = keys
+    numbers = {(record.setting, record.seed): number for number, record in enumerate(manifest.runs)}
+    runs = []
+    for identity, (resolved, setting) in wanted.items():
+        index = known.get(identity, len(manifest.settings))
+        if identity not in known:
+            manifest.settings.append(setting)
+        for seed in request.seeds:
+            if (index, seed) not in numbers:
+                numbers[index, seed] = len(manifest.runs)
+                manifest.runs.append(Record(setting=index, seed=seed))
+            runs.append(Run(numbers[index, seed], seed, resolved))
+    return base, runs
+
+
+def _agreed(unresolved: Any, resolved: list[Any]) -> Any:
+    """The resolved value where every setting has the same one, and what was asked for elsewhere."""
+    if all(value == resolved[0] for value in resolved):
+        return resolved[0]
+    if isinstance(unresolved, dict) and all(
+        isinstance(v, dict) and v.get("kind") == unresolved.get("kind") for v in resolved
+    ):
+        merged = {
+            name: _agreed(unresolved.get(name), [v.get(name) for v in resolved])
+            for name in unresolved | resolved[0]
+        }
+        return {name: value for name, value in merged.items() if value is not None}
+    return unresolved
+
+
+def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
+    """The contents of `config.toml`."""
+    asked = to_table(base)
+    table = _agreed(asked, [setting.values for setting in manifest.settings]) | {
+        key: asked[key] for key in FREE_KEYS
+    }
+    table["seeds"] = list(dict.fromkeys(record.seed for record in manifest.runs))
+    if manifest.keys:
+        table["sweep"] = to_sweep([setting.point for setting in manifest.settings])
+    return table

@@ -1,0 +1,189 @@
+"""`jaxdqn.run`: from a request to a finished run directory."""
+
+import dataclasses
+import datetime
+import os
+import platform
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxdqn.envs.config import forget_sources
+from jaxdqn.errors import InputError, RunError
+from jaxdqn.experiment import cluster, devices, fingerprint, plan
+from jaxdqn.experiment.admission import Admitted, admit
+from jaxdqn.experiment.checkpoints import Checkpoints, Saved
+from jaxdqn.experiment.config import make_request
+from jaxdqn.experiment.directory import Directory, peek
+from jaxdqn.experiment.driver import Callback, Driver
+from jaxdqn.experiment.program import Program
+from jaxdqn.experiment.progress import Display
+from jaxdqn.experiment.registry import Run, config_table
+from jaxdqn.experiment.results import Result, load_result
+from jaxdqn.experiment.sweep import Sweep
+from jaxdqn.experiment.wave import columns
+from jaxdqn.settings import flatten, to_table
+from jaxdqn.trainer import Trainer
+
+
+def run(
+    config: Trainer | str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    seeds: int | Iterable[int] | None = None,
+    sweep: Sweep | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
+    allow_code_change: bool = False,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+) -> Result:
+    """Trains every setting of `sweep` for every seed, or goes on from where that stopped.
+
+    Args:
+        config: A `Trainer`, a TOML file or a preset's name.
+        steps: Environment steps in each run.
+        seeds: A count N, for seeds 0 to N-1, or the seeds themselves.
+        sweep: A grid, `{key: values}`, or a list of settings, `[{key: value}]`.
+        out: The run directory. By default one under `runs/` that is named after the settings.
+        overrides: Other settings by dotted key, such as `{"checkpoint.seconds": 60}`.
+        callbacks: Each gets the new rows of metrics.csv as dictionaries, and returns True to stop.
+        quiet: Show only warnings.
+        allow_code_change: Go on in a directory that was trained with different code.
+        coordinator, num_processes, process_id: Join other hosts, where no launcher says how.
+
+    Returns:
+        The requested runs' tables.
+
+    Raises:
+        InputError: The request is refused, before anything is compiled or written.
+        RunError: Training failed. The same call resumes it.
+        KeyboardInterrupt, SystemExit: Ctrl-C or SIGTERM came, and a checkpoint was saved.
+    """
+    request = make_request(
+        config, {**(overrides or {}), **({} if steps is None else {"steps": steps})}, seeds, sweep
+    )
+    cluster.join(cluster.Launch(coordinator, num_processes, process_id))
+    forget_sources()
+    display = Display(quiet or not cluster.is_leader())
+    asked = {"seeds": request.seeds, "sweep": to_table(request.points), "out": out and str(out)}
+    hardware = {"devices": [jax.local_device_count(), jax.default_backend()]}
+    cluster.check_agreement(flatten(to_table(request.base)) | asked | fingerprint.versions() | hardware)
+
+    found: list[Admitted] = []
+    cluster.together(
+        lambda: found.append(
+            admit(request, None if out is None else Path(out).expanduser(), allow_code_change)
+        )
+    )
+    (admitted,) = found
+    programs = list(dict.fromkeys(admitted.programs.values()))
+    cluster.check_agreement(
+        {"code": [p.code.program for p in programs], "directory": admitted.before.model_dump_json()}
+    )
+    if pending := [run for run in admitted.programs if not admitted.manifest.runs[run.number].is_done]:
+        _train(admitted, pending, callbacks, display)
+    else:
+        display.say(f"{admitted.path} is already finished.")
+    cluster.gather(None)  # no process reads the tables before the first has written them
+    return load_result(admitted.path, [run.number for run in admitted.programs])
+
+
+def _open(
+    admitted: Admitted, pending: list[Run], directory: Directory, checkpoints: Checkpoints
+) -> list[Saved]:
+    """Records this start, and takes the tables back to the checkpoints that the runs go on from."""
+    manifest = admitted.manifest
+    if peek(admitted.path) != admitted.before:
+        raise InputError(f"{admitted.path} was just changed by another process. Run the command again.")
+    saved = checkpoints.survey([run.number for run in pending])
+    manifest.history.append(
+        {
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "versions": {"python": platform.python_version(), **fingerprint.versions()},
+            "hardware": devices.describe(),
+            "notes": admitted.notes,
+        }
+    )
+    directory.write_manifest(manifest)
+    directory.write_config(config_table(admitted.base, manifest))
+    iterations = {run: one.iteration for one in reversed(saved) for run in one.runs}
+    steps = {
+        run.number: iterations.get(run.number, 0) * admitted.programs[run].loop.steps_per_iteration
+        for run in pending
+    }
+    metrics = [name for program in dict.fromkeys(admitted.programs.values()) for name in columns(program)]
+    directory.rewind_metrics(manifest, metrics, steps)
+    return saved
+
+
+def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback], display: Display) -> None:
+    path, settings = admitted.path, admitted.base.checkpoint
+    programs = list(dict.fromkeys(admitted.programs[run] for run in pending))
+    limits = cluster.together(lambda: [dataclasses.astuple(plan.capacity(program)) for program in programs])
+    capacities = {
+        program: plan.Capacity(*min(hosts)) for program, *hosts in zip(programs, *limits, strict=True)
+    }
+    checkpoints = Checkpoints(path, settings.keep, display.warn)
+    with ExitStack() as stack:
+        held: list[Directory] = []
+        for callback in callbacks:
+            stack.callback(getattr(callback, "close", lambda: None))
+
+        def open_directory() -> Any:
+            held.append(stack.enter_context(closing(Directory(path))))
+            saved = _open(admitted, pending, held[0], checkpoints)
+            return list(map(dataclasses.asdict, saved)), checkpoints.next_number
+
+        listed, checkpoints.next_number = cluster.from_leader(open_directory)
+        sources = {
+            run: saved for saved in (Saved(**entry) for entry in reversed(listed)) for run in saved.runs
+        }
+        groups: dict[tuple[Program, int], list[Run]] = {}
+        for run in pending:
+            iteration = sources[run.number].iteration if run.number in sources else 0
+            groups.setdefault((admitted.programs[run], iteration), []).append(run)
+        rounds = plan.make_rounds(
+            [(program, runs, capacities[program]) for (program, _), runs in groups.items()]
+        )
+
+        resumed = sum(run.number in sources for run in pending)
+        counts = f"{len(pending)} of {len(admitted.programs)} runs" + (
+            f", {resumed} from checkpoints," if resumed else ""
+        )
+        for line in (f"Training {counts} on {devices.describe()}, in {path}", devices.unused_gpu_advice()):
+            if line:
+                display.say(line)
+        for note in admitted.notes:
+            display.say(f"Recorded: {note}.")
+        total = sum(
+            (p.loop.iterations - done) * p.loop.steps_per_iteration * len(runs)
+            for (p, done), runs in groups.items()
+        )
+        directory = held[0] if held else None
+        driver = Driver(
+            path, directory, admitted.manifest, checkpoints, sources, settings.seconds, callbacks, display
+        )
+        try:
+            with display.training(total):
+                driver.train(rounds)
+            if directory and not driver.signal:
+                directory.rewind_metrics(admitted.manifest, (), {})
+        except OSError as error:
+            raise RunError(
+                f"cannot write to {path}: {error}. Make room, then run the same command to resume."
+            ) from error
+    if driver.signal:
+        cluster.gather(None)
+        if cluster.is_leader():
+            display.warn(
+                f"Stopped by a signal. Run the same command again to go on from the last checkpoint in {path}."
+            )
+        raise KeyboardInterrupt if driver.signal == signal.SIGINT else SystemExit(128 + driver.signal)

@@ -1,0 +1,61 @@
+"""Statistics over seeds, after Agarwal et al. 2021. Intervals are 95% percentile bootstraps, and repeatable."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.stats
+
+
+class Estimate(NamedTuple):
+    value: Any
+    low: Any
+    high: Any
+
+
+def iqm(scores: np.ndarray) -> np.ndarray:
+    """The mean of the middle half, along the last axis."""
+    cut = scores.shape[-1] // 4
+    return np.sort(scores, axis=-1)[..., cut : scores.shape[-1] - cut].mean(axis=-1)
+
+
+def _bootstrap(
+    statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarray], resamples: int
+) -> Estimate:
+    """Resamples each of `samples` on its own, along its last axis. With one seed there is no interval."""
+    value = statistic(*samples)
+    if min(sample.shape[-1] for sample in samples) < 2:
+        return Estimate(value, value * np.nan, value * np.nan)
+    with np.errstate(all="ignore"):
+        interval = scipy.stats.bootstrap(
+            samples,
+            lambda *drawn, axis: statistic(*drawn),
+            n_resamples=resamples,
+            batch=100,
+            vectorized=True,
+            axis=-1,
+            method="percentile",
+            rng=np.random.default_rng(0),
+        ).confidence_interval
+    return Estimate(value, *interval)
+
+
+def pooled_iqm(strata: Sequence[np.ndarray], resamples: int = 2000) -> Estimate:
+    """The IQM over all of `strata`, each [..., seeds], resampling within each."""
+    return _bootstrap(lambda *drawn: iqm(np.concatenate(drawn, axis=-1)), strata, resamples)
+
+
+def probability_of_improvement(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Estimate:
+    """The chance that a run of `first` beats one of `second`, ties counting half, averaged over environments."""
+
+    def beats(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        m, n = a.shape[-1], b.shape[-1]
+        ranks = scipy.stats.rankdata(np.concatenate([a, b], axis=-1), axis=-1)
+        return (ranks[..., :m].sum(axis=-1) - m * (m + 1) / 2) / (m * n)
+
+    count = len(first)
+    return _bootstrap(
+        lambda *drawn: np.mean(list(map(beats, drawn[:count], drawn[count:])), axis=0),
+        [*first, *second],
+        1000,
+    )
