@@ -79,6 +79,13 @@ def _show_scores(scores: Any) -> None:
         click.echo("A diverged run counts as the lowest return seen on its environment.")
 
 
+def _show_report(made: Any) -> None:
+    _show_scores(made.scores)
+    _show("Over all environments, each scaled from its worst run (0) to its best (1)", made.aggregate)
+    _show("The probability that a run of one setting beats a run of another", made.pairs)
+    click.echo(printable(f"Curves are in {' and '.join(map(str, made.figures))}"))
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="jaxdqn")
 def program() -> None:
@@ -94,6 +101,7 @@ def program() -> None:
 @click.option("--out", metavar="DIR", help="The run directory. By default, one under runs/.")
 @click.option("--allow-code-change", is_flag=True, help="Go on although the code has been edited.")
 @click.option("--tensorboard", metavar="DIR", help="Also write the metrics there for TensorBoard.")
+@click.option("--report", "with_report", is_flag=True, help="Then do as `jaxdqn report` does.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")
 @click.option("--coordinator", metavar="HOST:PORT", help="Where the hosts of a cluster meet.")
 @click.option("--num-processes", type=int, metavar="N", help="The processes in the cluster.")
@@ -105,6 +113,7 @@ def train(
     seed: tuple[int, ...],
     sweep: tuple[str, ...],
     tensorboard: str | None,
+    with_report: bool,
     **options: Any,
 ) -> None:
     """Train a preset or a TOML file. The same command again resumes."""
@@ -123,7 +132,10 @@ def train(
     if cluster.is_leader():
         if len(result.runs) <= 32:
             _show("Runs", result.summary)
-        _show_scores(comparison.score_table(comparison.groups_of([result])))
+        if with_report:
+            _show_report(jaxdqn.report(result))
+        else:
+            _show_scores(comparison.score_table(comparison.groups_of([result])))
         click.echo(printable(f"Results are in {result.path}"))
 
 
@@ -135,11 +147,7 @@ def train(
 @click.option("--out", metavar="STEM", help="Write STEM.png and STEM.pdf. By default, in the first DIR.")
 def report(directories: tuple[str, ...], metric: str, out: str | None) -> None:
     """Print a table and draw learning curves."""
-    made = jaxdqn.report(*directories, metric=metric, out=out)
-    _show_scores(made.scores)
-    _show("Over all environments, each scaled from its worst run (0) to its best (1)", made.aggregate)
-    _show("The probability that a run of one setting beats a run of another", made.pairs)
-    click.echo(printable(f"Curves are in {' and '.join(map(str, made.figures))}"))
+    _show_report(jaxdqn.report(*directories, metric=metric, out=out))
 
 
 @program.command("eval")

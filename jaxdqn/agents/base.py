@@ -17,6 +17,7 @@ from jaxdqn.explorers import EpsilonGreedy, Explorer
 from jaxdqn.losses import Loss, default_loss
 from jaxdqn.networks import inputs
 from jaxdqn.networks.heads import Head, Implicit, Prediction, Scalar
+from jaxdqn.networks.kernels import sum_of_squares
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.torsos import Network, default_network
 from jaxdqn.schedules import Linear, Schedule
@@ -159,7 +160,7 @@ class Agent(Part):
         (loss, (extra, metrics)), grads = jax.value_and_grad(
             lambda p: objective(Weights(p, stats)), has_aux=True
         )(params)
-        norm = optax.tree.norm(grads)
+        norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
         if self.max_grad_norm is not None:
             grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
         optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.gauges(spec, tick)["lr"])

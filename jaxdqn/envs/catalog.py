@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from jaxdqn.envs import seaquest
 from jaxdqn.errors import bad_value, suggest, under
 from jaxdqn.naming import lookup, name_of
 
@@ -31,6 +32,8 @@ def make(reference: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
         from jaxdqn.envs.runner import Runner
 
         reference = Runner
+    elif reference == seaquest.ID:
+        reference = seaquest.make
     with under("id"):
         if isinstance(reference, tuple | list):
             reference = tuple(map(lookup, reference))

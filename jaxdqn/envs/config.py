@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from jaxdqn.envs import catalog
+from jaxdqn.envs import catalog, seaquest
 from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.wrappers import FrameSkip, FrameStack, StickyActions
 from jaxdqn.errors import InputError, bad_value
@@ -66,7 +66,13 @@ class Env(Part):
         if self.id is None:
             raise InputError("needs a value, such as 'CartPole-v1'. See `jaxdqn list`.", "id")
         if not self.on_host:
-            return self.replace(params=self.source().resolve(self.params))
+            sizes = (
+                {"max_entities": seaquest.max_entities(self.params, self.options)}
+                if self.id == seaquest.ID
+                else {}
+            )
+            env = self.replace(options=sizes)
+            return env.replace(params=env.source().resolve(self.params))
         if self.params:
             raise bad_value(
                 "params", self.params, "are for gymnax environments. Gymnasium's take `env.options`."

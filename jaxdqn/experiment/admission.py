@@ -30,7 +30,7 @@ class Admitted:
 
 class _Programs(dict[Any, Program]):
     def of(self, settings: Experiment) -> Program:
-        structure = jax.tree.structure(settings)
+        structure = jax.tree.structure(settings.replace(name=""))
         if structure not in self:
             self[structure] = Program(settings)
         return self[structure]

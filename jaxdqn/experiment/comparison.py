@@ -44,6 +44,7 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
                 for key, value in setting.labels.items()
                 if key != "env.id"
             ]
+            swept = [setting.values["name"]] if setting.values["name"] else swept
             parts = [name, *swept] if len(results) > 1 or not swept else swept
             groups.append(Group(" ".join(parts), str(label(setting.values["env"]["id"])), result, runs))
     return groups

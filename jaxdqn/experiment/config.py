@@ -43,6 +43,8 @@ class Init(Part):
 class Experiment(Trainer):
     """A `Trainer`, and the settings of the program around it."""
 
+    name: str = ""
+    """What reports call this setting, in place of its swept values."""
     log: Log = Log()
     checkpoint: Checkpoint = Checkpoint()
     init: Init = Init()  # type: ignore[assignment]

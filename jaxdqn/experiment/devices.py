@@ -41,10 +41,11 @@ def configure(processes_here: int = 1) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def compiler_options(platform_name: str) -> dict[str, Any]:
+def compiler_options(platform_name: str, runs_once: bool) -> dict[str, Any]:
     if platform_name == "cpu":
         # The library's reductions sum in an order that depends on the number of threads; its products do not.
-        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+        options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+        return options | ({"xla_backend_optimization_level": 1} if runs_once else {})
     if platform_name == "gpu" and "xla_gpu_deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
         return {"xla_gpu_deterministic_ops": True}
     return {}

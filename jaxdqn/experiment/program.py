@@ -86,7 +86,7 @@ def _nbytes(x: Any) -> int:
 class Program:
     def __init__(self, settings: Experiment) -> None:
         self.settings, self.loop = settings, Loop(settings)
-        self.key = digest(to_table(jax.tree.map(lambda _: 0, settings)), ignore=["steps", "horizon"])
+        self.key = digest(to_table(jax.tree.map(lambda _: 0, settings)), ignore=["steps", "horizon", "name"])
         self.hyper = hyperparameters(settings)
         self._typed_state: Any = None
 

@@ -94,9 +94,8 @@ class Spread:
         pool = ThreadPoolExecutor()
         for name in names:
             if name not in self._compiled:
-                self._compiled[name] = pool.submit(
-                    self.trace(name).lower().compile, compiler_options(self.platform)
-                )
+                options = compiler_options(self.platform, runs_once=name in ("start", "restart"))
+                self._compiled[name] = pool.submit(self.trace(name).lower().compile, options)
         pool.shutdown(wait=False)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import bad_value
-from jaxdqn.networks.kernels import dot_general
+from jaxdqn.networks.kernels import dot
 from jaxdqn.networks.torsos import Network
 from jaxdqn.settings import Automatic, Count, Part, Positive, Widths
 
@@ -72,14 +72,14 @@ class NoisyDense(nn.Module):
         (w, w_sigma), (b, b_sigma) = pair("kernel", (inputs, self.width)), pair("bias", (self.width,))
         x = x.astype(jnp.float32)
         if key is None:
-            return dot_general(x, w) + b
+            return dot(x, w) + b
         noise = jax.random.normal(key, (inputs + (len(x) if per_row else 1) * self.width,))
         noise = jnp.sign(noise) * jnp.sqrt(jnp.abs(noise))
         before, after = noise[:inputs], noise[inputs:]
         if per_row:  # each environment explores on its own
             after = after.reshape(len(x), *[1] * (x.ndim - 2), self.width)
-            return dot_general(x, w) + b + (dot_general(x * before, w_sigma) + b_sigma) * after
-        return dot_general(x, w + w_sigma * jnp.outer(before, after)) + b + b_sigma * after
+            return dot(x, w) + b + (dot(x * before, w_sigma) + b_sigma) * after
+        return dot(x, w + w_sigma * jnp.outer(before, after)) + b + b_sigma * after
 
 
 class Head(Part):

@@ -6,7 +6,7 @@ summation order that depends on the number of threads.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,12 +16,42 @@ from jax import lax
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
+def _unfused(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`function(x)`, kept apart from its neighbours by a branch that is always taken.
+
+    XLA's CPU backend would otherwise fuse whatever computes `x` into a gather or a transpose, and redo
+    it for every element read. It drops optimization barriers before it fuses.
+    """
+    result = jax.eval_shape(function, x)
+    return lax.cond(
+        lax.optimization_barrier(True), function, lambda _: jnp.zeros(result.shape, result.dtype), x
+    )
+
+
+@jax.custom_vjp
+def fence(x: jax.Array) -> jax.Array:
+    """The identity. On a CPU, it keeps a reshape out of the loops on either side, which then vectorise."""
+    return lax.platform_dependent(x, cpu=functools.partial(_unfused, lambda x: x), default=lambda x: x)
+
+
+fence.defvjp(lambda x: (fence(x), None), lambda _, g: (fence(g),))
+
+
+def _transposed(x: jax.Array) -> jax.Array:
+    rows, columns = x.shape
+    if columns % 256:
+        return _unfused(jnp.transpose, x) if x.size > 2**15 else lax.optimization_barrier(x.T)
+    # At these widths a column falls into a few sets of the cache, so whole cache lines are moved first.
+    strips = x.reshape(rows, -1, 16).swapaxes(0, 1)
+    return _unfused(lambda strips: strips.swapaxes(1, 2).reshape(columns, rows), strips)
+
+
 def _weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
     """xᵀg, for x [B, K] and g [B, F], by whichever explicit transpose moves less data."""
     (rows, inputs), outputs = x.shape, g.shape[1]
     if rows * inputs <= (rows + inputs) * outputs:
-        return lax.optimization_barrier(x.T) @ g
-    return lax.optimization_barrier(lax.optimization_barrier(g.T) @ x).T
+        return _transposed(x) @ g
+    return lax.optimization_barrier(_transposed(g) @ x).T
 
 
 @jax.custom_vjp
@@ -38,9 +68,55 @@ def _matmul_backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[
 matmul.defvjp(lambda x, w: (x @ w, (x, w)), _matmul_backward)
 
 
-def dot_general(x: jax.Array, w: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    """`matmul` over any leading axes, in the form that `flax.linen.Dense` calls."""
+def dot(x: jax.Array, w: jax.Array) -> jax.Array:
+    """x [..., K] times w [K, F]."""
     return matmul(x.reshape(-1, x.shape[-1]), w).reshape(*x.shape[:-1], -1)
+
+
+def _channel_sums(g: jax.Array) -> jax.Array:
+    """[B, ..., C] to [C]. On a CPU, XLA vectorises a product with ones, but not a sum down columns."""
+
+    def by_product(g: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(jnp.ones(len(g), g.dtype)) @ g
+
+    return lax.platform_dependent(g.reshape(-1, g.shape[-1]), cpu=by_product, default=lambda g: g.sum(0))
+
+
+def sum_of_squares(x: jax.Array) -> jax.Array:
+    x = x.reshape(-1, x.shape[-1] if x.ndim else 1)
+    return _channel_sums(x * x).sum()
+
+
+@jax.custom_vjp
+def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
+    """x [B, ..., C] plus bias [C]."""
+    return x + bias
+
+
+add_bias.defvjp(lambda x, bias: (add_bias(x, bias), None), lambda _, g: (g, _channel_sums(g)))
+
+
+def _standardize_forward(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Any]:
+    centred = x - x.mean(-1, keepdims=True)
+    inverse = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-6)
+    unit = centred * inverse
+    return unit * scale, (unit, inverse, scale)
+
+
+def _standardize_backward(saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    unit, inverse, scale = saved
+    scaled = g * scale
+    dx = inverse * (scaled - scaled.mean(-1, keepdims=True) - unit * (scaled * unit).mean(-1, keepdims=True))
+    return dx, _channel_sums(g * unit)
+
+
+@jax.custom_vjp
+def standardize(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """LayerNorm without its bias. The closed form of its gradient takes fewer passes than autodiff's."""
+    return _standardize_forward(x, scale)[0]
+
+
+standardize.defvjp(_standardize_forward, _standardize_backward)
 
 
 def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
@@ -57,7 +133,7 @@ def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
 
 
 def _conv_forward(x: jax.Array, w: jax.Array, stride: int) -> tuple[jax.Array, Any]:
-    patches = _patches(x, w.shape[0], stride)
+    patches = _unfused(lambda x: _patches(x, w.shape[0], stride), x)
     flat = patches.reshape(-1, patches.shape[-1])
     return (flat @ w.reshape(-1, w.shape[-1])).reshape(*patches.shape[:3], -1), (x, flat, w)
 
@@ -80,15 +156,15 @@ def _valid_conv(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
 _valid_conv.defvjp(_conv_forward, _conv_backward)
 
 
-def conv(x: jax.Array, w: jax.Array, strides: Sequence[int], padding: Any, **_: Any) -> jax.Array:
-    """x [B, H, W, C] with a square kernel w [k, k, C, F], in the form that `flax.linen.Conv` calls."""
-    if isinstance(padding, str):
-        padding = lax.padtype_to_pads(x.shape[1:3], w.shape[:2], strides, padding)
+def conv(x: jax.Array, w: jax.Array, stride: int, padding: Sequence[tuple[int, int]]) -> jax.Array:
+    """x [B, H, W, C] with a square kernel w [k, k, C, F]."""
     return lax.platform_dependent(
         x,
         w,
-        cpu=lambda x, w: _valid_conv(jnp.pad(x, [(0, 0), *padding, (0, 0)]), w, strides[0]),
-        default=lambda x, w: lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=_LAYOUT),
+        cpu=lambda x, w: _valid_conv(jnp.pad(x, [(0, 0), *padding, (0, 0)]), w, stride),
+        default=lambda x, w: lax.conv_general_dilated(
+            x, w, (stride, stride), padding, dimension_numbers=_LAYOUT
+        ),
     )
 
 

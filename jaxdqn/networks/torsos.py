@@ -1,6 +1,5 @@
 """Torsos: from observations to features. Each is called inside a compact Flax Linen module."""
 
-import functools
 from typing import Annotated, Any, Literal
 
 import flax.linen as nn
@@ -10,7 +9,7 @@ from pydantic import Field
 
 from jaxdqn.errors import bad_value
 from jaxdqn.naming import lookup
-from jaxdqn.networks import kernels
+from jaxdqn.networks import kernels, layers
 from jaxdqn.settings import Count, Part, Positive, Widths
 from jaxdqn.spec import PyTree, Spec
 
@@ -40,10 +39,11 @@ class Network(Part):
 
     def dense(self, x: jax.Array, width: int, output: bool = False) -> jax.Array:
         options = self._options() | ({"dtype": "float32"} if output else {})
-        return nn.Dense(width, dot_general=kernels.dot_general, **options)(x)
+        return layers.Dense(width, **options)(x)
 
     def activate(self, x: jax.Array) -> jax.Array:
-        return nn.relu(nn.LayerNorm(dtype=self.dtype)(x) if self.layer_norm else x)
+        x = layers.LayerNorm()(x) if self.layer_norm else x
+        return jnp.where(x <= 0, 0, x)  # ReLU, without the extra NaN checks of `maximum`
 
     def _mlp(self, obs: PyTree, widths: tuple[int, ...]) -> jax.Array:
         x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=-1)
@@ -92,10 +92,6 @@ class CNN(Network, kind="cnn"):
             if len(values) != len(self.channels):
                 reason = f"needs one entry for each of the {len(self.channels)} in `channels`."
                 raise bad_value(f"agent.network.{name}", list(values), reason)
-        padding = self.padding.upper() if isinstance(self.padding, str) else self.padding
-        conv = functools.partial(
-            nn.Conv, padding=padding, conv_general_dilated=kernels.conv, **self._options()
-        )
         for channels, size, stride, pool in zip(
             self.channels, self.kernels, self.strides, pools, strict=True
         ):
@@ -109,9 +105,10 @@ class CNN(Network, kind="cnn"):
                     f"nothing is left of a {x.shape[1]}×{x.shape[2]} image. Use smaller kernels or strides."
                 )
                 raise bad_value("agent.network.kernels", list(self.kernels), reason)
-            x = self.activate(conv(channels, (size, size), stride)(x))
+            conv = layers.Conv(channels, size=size, stride=stride, padding=self.padding, **self._options())
+            x = self.activate(conv(x))
             x = kernels.max_pool(x, pool) if pool > 1 else x
-        return x
+        return kernels.fence(x)
 
 
 class Custom(Network, kind="custom"):

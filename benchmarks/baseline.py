@@ -1,0 +1,167 @@
+"""The baseline: what a competent user writes today.
+
+One `scan` over gymnax, `flax.linen` layers, optax and a flashbax flat buffer, with seeds under `vmap`.
+Each builder returns `init(key) -> carry` and `step(carry, _) -> (carry, metrics)`. A carry is a
+dictionary, and counts its own environment steps and updates.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import flashbax
+import flax.linen as nn
+import gymnax
+import jax
+import jax.numpy as jnp
+import optax
+
+Carry = dict[str, Any]
+Algorithm = tuple[Callable[[jax.Array], Carry], Callable[[Carry, None], tuple[Carry, Any]]]
+
+
+class QNetwork(nn.Module):
+    config: Any
+    actions: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def activate(x: jax.Array) -> jax.Array:
+            return nn.relu(nn.LayerNorm()(x) if self.config["layer_norm"] else x)
+
+        x = x / 255 if x.dtype == jnp.uint8 else x
+        convolutions = (self.config.get(name, ()) for name in ("channels", "kernels", "strides"))
+        for channels, size, stride in zip(*convolutions, strict=True):
+            x = activate(nn.Conv(channels, (size, size), stride, "VALID")(x))
+        x = x.reshape(len(x), -1)
+        for width in self.config["hidden"]:
+            x = activate(nn.Dense(width)(x))
+        return nn.Dense(self.actions)(x)
+
+
+class Setup:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.agent, self.count = config["agent"], config["env"]["num_envs"]
+        self.stack, self.steps = config["env"].get("frame_stack", 1), config["steps"]
+        if ":" in config["env"]["id"]:
+            from benchmarks.screens import make
+
+            self.env, self.params = make()
+        else:
+            self.env, self.params = gymnax.make(config["env"]["id"])
+        self.network = QNetwork(self.agent["network"], self.env.num_actions)
+        self.optimizer = optax.adam(self.agent["lr"])
+
+    def init(self, key: jax.Array) -> Carry:
+        key, env_key, weight_key = jax.random.split(key, 3)
+        obs, env = jax.vmap(self.env.reset, (0, None))(jax.random.split(env_key, self.count), self.params)
+        obs = jnp.concatenate([obs] * self.stack, -1)
+        weights = self.network.init(weight_key, obs)
+        counts = {"steps": jnp.int32(0), "updates": jnp.int32(0), "returns": jnp.zeros(self.count)}
+        return {
+            "key": key,
+            "obs": obs,
+            "env": env,
+            "weights": weights,
+            "adam": self.optimizer.init(weights),
+            **counts,
+        }
+
+    def act(self, c: Carry) -> tuple[Carry, dict[str, jax.Array], jax.Array]:
+        key, coin, draw, env_key = jax.random.split(c["key"], 4)
+        q = self.network.apply(c["weights"], c["obs"])
+        epsilon = jnp.clip(1 - 0.95 * c["steps"] / (0.2 * self.steps), 0.05)
+        random = jax.random.randint(draw, (self.count,), 0, q.shape[-1])
+        action = jnp.where(jax.random.uniform(coin, (self.count,)) < epsilon, random, q.argmax(-1))
+        step = jax.vmap(self.env.step, (0, 0, 0, None))
+        obs, env, reward, terminated, truncated, _ = step(
+            jax.random.split(env_key, self.count), c["env"], action, self.params
+        )
+        done = terminated | truncated
+        if self.stack > 1:
+            obs = jnp.where(done[:, None, None, None], obs, jnp.concatenate([c["obs"][..., 1:], obs], -1))
+        seen = {"obs": c["obs"], "action": action, "reward": reward, "done": done}
+        returns = jnp.where(done, 0, c["returns"] + reward)
+        return (
+            c | {"key": key, "obs": obs, "env": env, "steps": c["steps"] + self.count, "returns": returns},
+            seen,
+            q,
+        )
+
+    def update(
+        self, c: Carry, obs: jax.Array, action: jax.Array, target: jax.Array
+    ) -> tuple[Carry, jax.Array]:
+        def loss(weights: Any) -> jax.Array:
+            q = jnp.take_along_axis(self.network.apply(weights, obs), action[:, None], axis=1)[:, 0]
+            return jnp.mean((q - target) ** 2)
+
+        value, grads = jax.value_and_grad(loss)(c["weights"])
+        changes, adam = self.optimizer.update(grads, c["adam"])
+        return c | {
+            "weights": optax.apply_updates(c["weights"], changes),
+            "adam": adam,
+            "updates": c["updates"] + 1,
+        }, value
+
+
+def dqn(config: dict[str, Any]) -> Algorithm:
+    setup, agent = Setup(config), config["agent"]
+    size = agent["batch_size"]
+    buffer = flashbax.make_flat_buffer(agent["replay"]["capacity"], size, size, add_batch_size=setup.count)
+
+    def collect(c: Carry, _: None) -> tuple[Carry, None]:
+        c, seen, _ = setup.act(c)
+        return c | {"replay": buffer.add(c["replay"], seen)}, None
+
+    def learn(c: Carry, _: None) -> tuple[Carry, jax.Array]:
+        key, draw = jax.random.split(c["key"])
+        batch = buffer.sample(c["replay"], draw).experience
+        now, best = batch.first, setup.network.apply(c["target"], batch.second["obs"]).max(-1)
+        c, loss = setup.update(c, now["obs"], now["action"], now["reward"] + 0.99 * (1 - now["done"]) * best)
+        target = optax.periodic_update(
+            c["weights"], c["target"], c["updates"], agent["target"]["every_updates"]
+        )
+        return c | {"key": key, "target": target}, loss
+
+    def init(key: jax.Array) -> Carry:
+        c = setup.init(key)
+        example = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], x.dtype), jax.eval_shape(setup.act, c)[1])
+        c |= {"target": c["weights"], "replay": buffer.init(example)}
+        return jax.lax.scan(collect, c, None, agent["warmup_steps"] // setup.count)[0]
+
+    def step(c: Carry, _: None) -> tuple[Carry, Any]:
+        c, _ = collect(c, None)
+        c, loss = jax.lax.scan(learn, c, None, agent.get("updates_per_iteration", 1))
+        return c, (loss.mean(), c["returns"].mean())
+
+    return init, step
+
+
+def pqn(config: dict[str, Any]) -> Algorithm:
+    setup, agent = Setup(config), config["agent"]
+
+    def collect(c: Carry, _: None) -> tuple[Carry, Any]:
+        c, seen, q = setup.act(c)
+        return c, (seen, q.max(-1))
+
+    def back(carry: tuple[jax.Array, jax.Array], row: Any) -> tuple[Any, jax.Array]:
+        (later, next_value), (reward, done, value) = carry, row
+        result = reward + 0.99 * (1 - done) * (next_value + 0.65 * (later - next_value))
+        return (result, value), result
+
+    def step(c: Carry, _: None) -> tuple[Carry, Any]:
+        c, (seen, values) = jax.lax.scan(collect, c, None, agent["rollout_steps"])
+        last = setup.network.apply(c["weights"], c["obs"]).max(-1)
+        targets = jax.lax.scan(back, (last, last), (seen["reward"], seen["done"], values), reverse=True)[1]
+        data = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (seen["obs"], seen["action"], targets))
+
+        def epoch(c: Carry, _: None) -> tuple[Carry, jax.Array]:
+            key, draw = jax.random.split(c["key"])
+            order = jax.random.permutation(draw, targets.size).reshape(agent["minibatches"], -1)
+            return jax.lax.scan(
+                lambda c, b: setup.update(c, *b), c | {"key": key}, jax.tree.map(lambda x: x[order], data)
+            )
+
+        c, loss = jax.lax.scan(epoch, c, None, agent["epochs"])
+        return c, (loss.mean(), c["returns"].mean())
+
+    return setup.init, step
