@@ -87,9 +87,7 @@ class Setup:
             q,
         )
 
-    def update(
-        self, c: Carry, obs: jax.Array, action: jax.Array, target: jax.Array
-    ) -> tuple[Carry, jax.Array]:
+    def update(self, c: Carry, obs: jax.Array, action: jax.Array, target: jax.Array) -> tuple[Carry, jax.Array]:
         def loss(weights: Any) -> jax.Array:
             q = jnp.take_along_axis(self.network.apply(weights, obs), action[:, None], axis=1)[:, 0]
             return jnp.mean((q - target) ** 2)
@@ -117,9 +115,7 @@ def dqn(config: dict[str, Any]) -> Algorithm:
         batch = buffer.sample(c["replay"], draw).experience
         now, best = batch.first, setup.network.apply(c["target"], batch.second["obs"]).max(-1)
         c, loss = setup.update(c, now["obs"], now["action"], now["reward"] + 0.99 * (1 - now["done"]) * best)
-        target = optax.periodic_update(
-            c["weights"], c["target"], c["updates"], agent["target"]["every_updates"]
-        )
+        target = optax.periodic_update(c["weights"], c["target"], c["updates"], agent["target"]["every_updates"])
         return c | {"key": key, "target": target}, loss
 
     def init(key: jax.Array) -> Carry:

@@ -61,10 +61,7 @@ def _show(title: str, frame: Any) -> None:
         )
     for row in frame.itertuples(index=False):
         table.add_row(
-            *(
-                "-" if x != x else f"{x:.4g}" if isinstance(x, float) and abs(x) < 1e4 else printable(x)
-                for x in row
-            )
+            *("-" if x != x else f"{x:.4g}" if isinstance(x, float) and abs(x) < 1e4 else printable(x) for x in row)
         )
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
     console.print(title, table, "", sep="\n")
@@ -141,9 +138,7 @@ def train(
 
 @program.command()
 @click.argument("directories", nargs=-1, required=True, metavar="DIR...")
-@click.option(
-    "--metric", default="episode_return", show_default=True, help="The column of metrics.csv to draw."
-)
+@click.option("--metric", default="episode_return", show_default=True, help="The column of metrics.csv to draw.")
 @click.option("--out", metavar="STEM", help="Write STEM.png and STEM.pdf. By default, in the first DIR.")
 def report(directories: tuple[str, ...], metric: str, out: str | None) -> None:
     """Print a table and draw learning curves."""

@@ -46,9 +46,7 @@ def evaluate(
         action = epsilon_greedy(act_key, predict(obs), epsilon) if epsilon else predict(obs).greedy()
         state, result = env.step(env_key, state, action.astype(jnp.int32))
         returns, lengths, running = so_far
-        so_far = Episodes(
-            returns + jnp.where(running, result.reward, 0), lengths + running, running & ~result.done
-        )
+        so_far = Episodes(returns + jnp.where(running, result.reward, 0), lengths + running, running & ~result.done)
         return time + 1, state, result.obs, so_far
 
     reset_key, step_key = jax.random.split(key)

@@ -9,7 +9,7 @@ import functools
 import re
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 import jax
@@ -88,8 +88,7 @@ def _members(hint: Any) -> Iterator[Any]:
         yield hint
 
 
-@functools.cache
-def fields(cls: type) -> dict[str, _Field]:
+def _read_fields(cls: type) -> dict[str, _Field]:
     found = {}
     for name, hint in typing.get_type_hints(cls, include_extras=True).items():
         if typing.get_origin(hint) is not ClassVar:
@@ -98,6 +97,9 @@ def fields(cls: type) -> dict[str, _Field]:
             traced = TRACED in members or (float in members and STATIC not in members)
             found[name] = _Field(hint, family, traced, members)
     return found
+
+
+fields: Callable[[type], dict[str, _Field]] = functools.cache(_read_fields)
 
 
 class _Statics(dict):
@@ -200,9 +202,7 @@ def _convert(field: _Field, value: Any, current: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         value = value.tolist()
     if field.family:
-        return _build(
-            field.family, value, current, may_be_auto=isinstance(current, Auto) or Auto in field.types
-        )
+        return _build(field.family, value, current, may_be_auto=isinstance(current, Auto) or Auto in field.types)
     if isinstance(value, str) and value.lower() == "none" and type(None) in field.types:
         return None
     if isinstance(value, dict) and isinstance(current, dict):
@@ -212,9 +212,7 @@ def _convert(field: _Field, value: Any, current: Any) -> Any:
     try:
         return field.adapter.validate_python(value)
     except pydantic.ValidationError as error:
-        reasons = (
-            re.sub(r"^String should match.*", "give a share such as '20%'", e["msg"]) for e in error.errors()
-        )
+        reasons = (re.sub(r"^String should match.*", "give a share such as '20%'", e["msg"]) for e in error.errors())
         reason = ", or ".join(dict.fromkeys(r[0].lower() + r[1:] for r in reasons))
         raise bad_value("", value, f"{reason}.") from None
 
@@ -241,9 +239,7 @@ def _build(family: type[Part], value: Any, current: Any, may_be_auto: bool) -> A
     # A change of kind keeps what was set on the old kind, where the new one has it too.
     if isinstance(current, Auto):
         return cls(**nest(changes, current.changes))
-    kept = {
-        k: v for k, v in vars(current).items() if k in fields(cls) and v != getattr(type(current), k, None)
-    }
+    kept = {k: v for k, v in vars(current).items() if k in fields(cls) and v != getattr(type(current), k, None)}
     return cls(**nest(changes, kept))
 
 
@@ -264,9 +260,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turns nested tables into dotted keys."""
     flat = {}
     for name, value in table.items():
-        flat.update(
-            flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-        )
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
     return flat
 
 

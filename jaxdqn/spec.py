@@ -42,6 +42,7 @@ class Spec:
     frame_stack: int = 1  # every leaf's last axis holds this many frames, oldest first
     time_limit: int = 1  # no episode is truncated in fewer steps than this
     structure: Any = jax.tree.structure(0)  # of an observation
+    bounds: tuple[tuple[float, float], ...] = ()  # declared (low, high) of each entry, if a frame is one vector
 
     @property
     def frame_leaves(self) -> tuple[Leaf, ...]:
@@ -50,6 +51,14 @@ class Spec:
 
     def zeros(self, *batch: int) -> PyTree:
         return self.structure.unflatten([jnp.zeros(batch + x.shape, np.dtype(x.dtype)) for x in self.leaves])
+
+
+def bounds_of(space: Any, leaves: Sequence[Leaf]) -> tuple[tuple[float, float], ...]:
+    """`Spec.bounds` from a gymnax or Gymnasium space, if it is a box that fits the observations."""
+    shape = leaves[0].shape
+    if len(leaves) > 1 or len(shape) > 1 or not hasattr(space, "low") or tuple(space.shape) != shape:
+        return ()
+    return tuple(zip(*(np.broadcast_to(x, shape).tolist() for x in (space.low, space.high)), strict=True))
 
 
 class Transition(NamedTuple):

@@ -61,7 +61,9 @@ class Trainer(Part):
         loop = Loop(trainer)
         if loop.iterations <= loop.warmup:
             warmup = loop.warmup * loop.steps_per_iteration
-            reason = f"no update would happen, since the first {warmup} only observe. Raise it, or lower agent.warmup_steps."
+            reason = (
+                f"no update would happen, since the first {warmup} only observe. Raise it, or lower agent.warmup_steps."
+            )
             raise bad_value("steps", self.steps, reason)
         if loop.iterations * max(agent.rollout_steps, agent.updates()) >= 2**31:
             reason = "each environment's steps, and the updates, must stay below 2^31. Use more environments."
@@ -102,9 +104,7 @@ PER_EPISODE = ("episode_return", "episode_length")
 
 
 def _key(seed: jax.Array, stream: int, clock: Any = 0) -> jax.Array:
-    return jax.random.fold_in(
-        jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), stream), clock
-    )
+    return jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), stream), clock)
 
 
 class Loop:
@@ -125,9 +125,7 @@ class Loop:
             seed = jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
         agent = self.agent.init(self.spec, _key(seed, _WEIGHTS), weights)
         zeros = jnp.zeros(self.spec.num_envs)
-        return TrainState(
-            seed, agent, *self.env.reset(_key(seed, _RESET)), zeros, jnp.zeros_like(zeros, jnp.int32)
-        )
+        return TrainState(seed, agent, *self.env.reset(_key(seed, _RESET)), zeros, jnp.zeros_like(zeros, jnp.int32))
 
     def restart(self, state: TrainState, iteration: jax.Array) -> TrainState:
         """Begins new episodes, for environments whose state was lost. No transition spans the gap."""
@@ -140,21 +138,16 @@ class Loop:
         """One step of every environment."""
         agent, action = self.agent.act(self.spec, state.agent, state.obs, _key(state.seed, _ACT, tick), tick)
         env, step = self.env.step(_key(state.seed, _ENV, tick), state.env, action)
-        transition = Transition(
-            state.obs, action, step.reward, step.terminated, step.truncated, step.final_obs
-        )
+        transition = Transition(state.obs, action, step.reward, step.terminated, step.truncated, step.final_obs)
         agent = self.agent.observe(self.spec, agent, transition, tick)
 
         so_far = state.episode_return + step.reward, state.episode_length + 1
         ended = jnp.where(step.done, jnp.stack([jnp.ones_like(step.reward), *so_far]), 0).sum(axis=1)
         metrics = {
-            f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps
-            for k, v in step.metrics.items()
+            f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps for k, v in step.metrics.items()
         }
         metrics |= zip(("episodes", *PER_EPISODE), ended, strict=True)
-        return TrainState(
-            state.seed, agent, env, step.obs, *(jnp.where(step.done, 0, x) for x in so_far)
-        ), metrics
+        return TrainState(state.seed, agent, env, step.obs, *(jnp.where(step.done, 0, x) for x in so_far)), metrics
 
     def collect(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
         """An iteration that only observes."""
@@ -169,9 +162,7 @@ class Loop:
             (iteration + 1) * self.agent.rollout_steps,
             (iteration - self.warmup) * self.agent.updates(),
         )
-        agent, metrics = self.agent.learn(
-            self.spec, state.agent, _key(state.seed, _LEARN, iteration), tick, updates
-        )
+        agent, metrics = self.agent.learn(self.spec, state.agent, _key(state.seed, _LEARN, iteration), tick, updates)
         return state._replace(agent=agent), metrics
 
     def step(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:

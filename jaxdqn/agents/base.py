@@ -54,7 +54,7 @@ class Agent(Part):
     explorer: Explorer = EpsilonGreedy()
     """How actions are drawn in training."""
     normalize_obs: bool = True
-    """Normalise inputs by their running mean and variance. Binary, one-hot and pixel inputs never are."""
+    """Scale inputs by their declared bounds, or else their running moments. Not binary, one-hot or pixel ones."""
     reward_scale: Positive = 1.0
     """Multiplies rewards for learning. Returns and Q-values are reported without it."""
     reward_clip: Positive | None = None
@@ -90,9 +90,7 @@ class Agent(Part):
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
         """A fresh state, starting from `weights` if they are given."""
         if weights is None:
-            weights = Weights(
-                self.q_function(spec).init(key), inputs.init_stats(spec) if self.normalize_obs else {}
-            )
+            weights = Weights(self.q_function(spec).init(key), inputs.init_stats(spec) if self.normalize_obs else {})
         optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.lr)
         return AgentState(weights, optimizer.init(weights.params), None, None)
 
@@ -138,9 +136,7 @@ class Agent(Part):
     ) -> tuple[AgentState, jax.Array, Prediction]:
         online = state.online._replace(stats=inputs.update_stats(state.online.stats, obs))
         values = self.q_function(spec)(online, obs, "act", jax.random.fold_in(key, 2**31))
-        action = self.explorer(
-            key, values._replace(q=values.q / self.reward_scale), self._explorer_step(spec, tick)
-        )
+        action = self.explorer(key, values._replace(q=values.q / self.reward_scale), self._explorer_step(spec, tick))
         return state._replace(online=online), action.astype(jnp.int32), values
 
     def _shaped(self, step: Transition) -> Transition:
@@ -157,18 +153,16 @@ class Agent(Part):
     ) -> tuple[AgentState, Any, Metrics]:
         """One gradient step on `objective`, which returns the loss, anything to pass on, and metrics."""
         params, stats = state.online
-        (loss, (extra, metrics)), grads = jax.value_and_grad(
-            lambda p: objective(Weights(p, stats)), has_aux=True
-        )(params)
+        (loss, (extra, metrics)), grads = jax.value_and_grad(lambda p: objective(Weights(p, stats)), has_aux=True)(
+            params
+        )
         norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
         if self.max_grad_norm is not None:
             grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
         optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.gauges(spec, tick)["lr"])
         changes, optimizer_state = optimizer.update(grads, state.optimizer, params)
-        state = state._replace(
-            online=Weights(optax.apply_updates(params, changes), stats), optimizer=optimizer_state
-        )
+        state = state._replace(online=Weights(optax.apply_updates(params, changes), stats), optimizer=optimizer_state)
         means = {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
-        for name in means.keys() & {"q_mean", "td_error"}:
+        for name in sorted(means.keys() & {"q_mean", "td_error"}):
             means[name] /= self.reward_scale
         return state, extra, {**means, "loss": loss, "grad_norm": norm}

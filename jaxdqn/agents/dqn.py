@@ -36,12 +36,8 @@ class DQN(Agent, kind="dqn"):
     def resolve(self, spec: Spec, horizon: int) -> Self:
         needed = max(self.n_step, self.rollout_steps)
         if self.replay.length(spec) < needed:
-            reason = (
-                f"cannot hold {needed} steps of {spec.num_envs} environments (see n_step and rollout_steps)."
-            )
-            raise bad_value(
-                "replay.capacity", self.replay.capacity, f"{reason} Use {needed * spec.num_envs} or more."
-            )
+            reason = f"cannot hold {needed} steps of {spec.num_envs} environments (see n_step and rollout_steps)."
+            raise bad_value("replay.capacity", self.replay.capacity, f"{reason} Use {needed * spec.num_envs} or more.")
         with under("replay"):
             replay = self.replay.resolve(horizon)
         return super().resolve(spec, horizon).replace(replay=replay)
@@ -51,9 +47,7 @@ class DQN(Agent, kind="dqn"):
 
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
         state = super().init(spec, key, weights)
-        return state._replace(
-            target=jax.tree.map(jnp.copy, state.online.params), memory=self.replay.init(spec)
-        )
+        return state._replace(target=jax.tree.map(jnp.copy, state.online.params), memory=self.replay.init(spec))
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
         return state._replace(memory=self.replay.add(spec, state.memory, self._shaped(step), tick))
@@ -81,9 +75,7 @@ class DQN(Agent, kind="dqn"):
         def objective(online: Weights) -> tuple[jax.Array, Any]:
             assert isinstance(self.loss, Loss), "call resolve() first"
             target = online._replace(params=state.target)
-            nets = Networks(
-                self.q_function(spec), online, target, noise_key, self.bootstrap, self.gauges(spec, tick)
-            )
+            nets = Networks(self.q_function(spec), online, target, noise_key, self.bootstrap, self.gauges(spec, tick))
             loss, priority, metrics = self.loss(nets, batch)
             message = "a loss must return (loss [batch], priority [batch], metrics)"
             chex.assert_shape([loss, priority], (self.batch_size,), custom_message=message)
@@ -91,6 +83,4 @@ class DQN(Agent, kind="dqn"):
 
         state, priority, metrics = self._descend(spec, state, tick, objective)
         memory = self.replay.reprioritize(state.memory, batch.position, jnp.abs(priority))
-        return state._replace(
-            target=self.target(state.online.params, state.target, count), memory=memory
-        ), metrics
+        return state._replace(target=self.target(state.online.params, state.target, count), memory=memory), metrics

@@ -50,18 +50,12 @@ class PQN(Agent, kind="pqn"):
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         if not isinstance(self.head, Scalar):
-            raise bad_value(
-                "head", self.head.kind, "PQN's λ-returns are scalar. Use 'scalar', or the 'dqn' agent."
-            )
+            raise bad_value("head", self.head.kind, "PQN's λ-returns are scalar. Use 'scalar', or the 'dqn' agent.")
         if self.head.noisy:
-            raise bad_value(
-                "head.noisy", True, "PQN reuses its acting values as targets, so they must be noise-free."
-            )
+            raise bad_value("head.noisy", True, "PQN reuses its acting values as targets, so they must be noise-free.")
         size = spec.num_envs * self.rollout_steps
         if size % self.minibatches:
-            raise bad_value(
-                "minibatches", self.minibatches, f"must divide num_envs × rollout_steps, which is {size}."
-            )
+            raise bad_value("minibatches", self.minibatches, f"must divide num_envs × rollout_steps, which is {size}.")
         agent = super().resolve(spec, horizon)
         if not isinstance(agent.loss, Pointwise):
             raise bad_value(
@@ -82,9 +76,7 @@ class PQN(Agent, kind="pqn"):
 
     def _write(self, buffer: PyTree, row: PyTree, tick: jax.Array) -> PyTree:
         index = tick % self.rollout_steps
-        return jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, index, 0), buffer, row
-        )
+        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, index, 0), buffer, row)
 
     def act(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
@@ -102,9 +94,7 @@ class PQN(Agent, kind="pqn"):
         steps, values = state.memory
         count = min(-(-self.rollout_steps // spec.time_limit) + 1, self.rollout_steps)
         missing = steps.truncated.at[-1].set(True)
-        times = (
-            self.rollout_steps - 1 - jnp.argsort(~missing[::-1], axis=0, stable=True)[:count]
-        )  # [count, N]
+        times = self.rollout_steps - 1 - jnp.argsort(~missing[::-1], axis=0, stable=True)[:count]  # [count, N]
         at = times, jnp.arange(spec.num_envs)
         obs = jax.tree.map(lambda x: x[at].reshape(-1, *x.shape[2:]), steps.next_obs)
         fresh = _best(self.q_function(spec)(state.online, obs)).reshape(times.shape)
@@ -131,10 +121,6 @@ class PQN(Agent, kind="pqn"):
             state, _, metrics = self._descend(spec, state, tick, objective)
             return state, metrics
 
-        order = jax.vmap(lambda key: jax.random.permutation(key, targets.size))(
-            jax.random.split(key, self.epochs)
-        )
-        learned, metrics = jax.lax.scan(
-            update, state._replace(memory=None), order.reshape(self.updates(), -1)
-        )
+        order = jax.vmap(lambda key: jax.random.permutation(key, targets.size))(jax.random.split(key, self.epochs))
+        learned, metrics = jax.lax.scan(update, state._replace(memory=None), order.reshape(self.updates(), -1))
         return learned._replace(memory=state.memory), jax.tree.map(jnp.mean, metrics)

@@ -1,6 +1,5 @@
 """Finds the gymnax-style environment that `env.id` names."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -54,10 +53,14 @@ def make(reference: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
         reference = reference(**options)
     elif options:
         raise bad_value("options", dict(options), "are arguments of a factory, but env.id is already built.")
-    env, params = (
-        reference if isinstance(reference, tuple) else (reference, getattr(reference, "default_params", None))
-    )
+    env, params = reference if isinstance(reference, tuple) else (reference, getattr(reference, "default_params", None))
     if params is None or not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
         raise bad_value("id", given, "expected what gymnax.make returns. For Gymnasium, use 'gymnasium:ID'.")
-    # gymnax caches traces by the object's identity; a copy is traced afresh, so edits to its code are seen.
-    return copy.copy(env), params
+    return _copy(env), params
+
+
+def _copy(env: Any) -> Any:
+    """gymnax caches traces by an object's identity. A copy is traced afresh, so edits to its code are seen."""
+    fresh = object.__new__(type(env))  # `copy.copy` recurses for ever on gymnax's wrappers
+    vars(fresh).update({name: _copy(x) if hasattr(x, "step_env") else x for name, x in vars(env).items()})
+    return fresh

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
+import jax
 from pydantic import Field
 
 from jaxdqn.envs import catalog, seaquest
@@ -58,7 +59,8 @@ class Env(Part):
             else:
                 from jaxdqn.envs.gymnax_env import Gymnax
 
-                made = Gymnax(*catalog.make(self.id, self.options))
+                with jax.core.eval_context():  # the first build may come inside a caller's `jit`
+                    made = Gymnax(*catalog.make(self.id, self.options))
             _sources[key] = made, self.id  # holding the object keeps its id() from being reused
         return _sources[key][0]
 
@@ -66,17 +68,11 @@ class Env(Part):
         if self.id is None:
             raise InputError("needs a value, such as 'CartPole-v1'. See `jaxdqn list`.", "id")
         if not self.on_host:
-            sizes = (
-                {"max_entities": seaquest.max_entities(self.params, self.options)}
-                if self.id == seaquest.ID
-                else {}
-            )
+            sizes = {"max_entities": seaquest.max_entities(self.params, self.options)} if self.id == seaquest.ID else {}
             env = self.replace(options=sizes)
             return env.replace(params=env.source().resolve(self.params))
         if self.params:
-            raise bad_value(
-                "params", self.params, "are for gymnax environments. Gymnasium's take `env.options`."
-            )
+            raise bad_value("params", self.params, "are for gymnax environments. Gymnasium's take `env.options`.")
         return self
 
     def build(self, num_envs: int | None = None) -> VectorEnv:

@@ -1,5 +1,6 @@
 """A gymnax-style environment as a `VectorEnv`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from gymnax.environments.environment import Environment
 from jaxdqn.envs.base import TimeStep
 from jaxdqn.errors import InputError, bad_value, suggest
 from jaxdqn.settings import Fixed
-from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, where
+from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, bounds_of, where
 
 _LIMIT = "max_steps_in_episode"
 _BINARY = (
@@ -28,9 +29,7 @@ _CARTPOLE = {
 
 def _strong(tree: PyTree) -> PyTree:
     """Drops weak types, which would otherwise change between calls and cause a retrace."""
-    return jax.tree.map(
-        lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, jax.tree.map(jnp.asarray, tree)
-    )
+    return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, jax.tree.map(jnp.asarray, tree))
 
 
 class Gymnax:
@@ -43,9 +42,7 @@ class Gymnax:
         # gymnax leaves CartPole's derived parameters as they were when their inputs change.
         is_cartpole = type(params).__module__ == "gymnax.environments.classic_control.cartpole"
         fresh = type(params)() if is_cartpole else None
-        self.derived = {
-            k: f for k, f in _CARTPOLE.items() if fresh and getattr(params, k) == getattr(fresh, k)
-        }
+        self.derived = {k: f for k, f in _CARTPOLE.items() if fresh and getattr(params, k) == getattr(fresh, k)}
         self.is_builtin = type(env).__module__.startswith(("gymnax.environments.", "jaxdqn."))
         self.is_old_style = not self.is_builtin and self._is_old_style()
         self._specs: dict[str, Spec] = {}
@@ -61,9 +58,7 @@ class Gymnax:
 
         is_old = len(jax.eval_shape(first_step)) == 5
         if is_old and not hasattr(type(self.env), "step_env"):
-            raise InputError(
-                "returns five values from `step` and has no `step_env`, so time limits are lost.", "id"
-            )
+            raise InputError("returns five values from `step` and has no `step_env`, so time limits are lost.", "id")
         return is_old
 
     def resolve(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,29 +66,23 @@ class Gymnax:
         is_dataclass = dataclasses.is_dataclass(self.defaults)
         known = {field.name: field for field in dataclasses.fields(self.defaults)} if is_dataclass else {}
         defaults = {name: getattr(self.defaults, name) for name in known}
-        values = {k: v for k, v in defaults.items() if isinstance(v, int | float) and k not in self.derived}
+        values: dict[str, Any] = {
+            k: v for k, v in defaults.items() if isinstance(v, int | float) and k not in self.derived
+        }
         for name, value in given.items():
             if name not in known:
                 raise bad_value(f"params.{name}", value, f"unknown parameter. {suggest(name, known)}")
-            values[name] = _like(
-                f"params.{name}", value.value if isinstance(value, Fixed) else value, defaults[name]
-            )
+            values[name] = _like(f"params.{name}", value.value if isinstance(value, Fixed) else value, defaults[name])
         if values.get(_LIMIT, 1) < 1:
             raise bad_value(f"params.{_LIMIT}", values[_LIMIT], "must be 1 or more.")
         for name, value in values.items():
-            if (
-                name == _LIMIT
-                or isinstance(value, tuple | str)
-                or not known[name].metadata.get("pytree_node", True)
-            ):
+            if name == _LIMIT or isinstance(value, tuple | str) or not known[name].metadata.get("pytree_node", True):
                 values[name] = Fixed(value)
         return values
 
     def _params(self, values: Mapping[str, Any]) -> Any:
         plain = {name: value.value if isinstance(value, Fixed) else value for name, value in values.items()}
-        plain = {
-            k: jnp.asarray(v) if hasattr(getattr(self.defaults, k), "shape") else v for k, v in plain.items()
-        }
+        plain = {k: jnp.asarray(v) if hasattr(getattr(self.defaults, k), "shape") else v for k, v in plain.items()}
         params = dataclasses.replace(self.defaults, **plain) if plain else self.defaults
         derived = {name: derive(params) for name, derive in self.derived.items() if name not in plain}
         return dataclasses.replace(params, **derived) if derived else params
@@ -102,26 +91,29 @@ class Gymnax:
         """Shapes and types come from tracing, since some environments declare them wrongly."""
         fixed = {name: value for name, value in values.items() if isinstance(value, Fixed)}
         if repr(fixed) not in self._specs:
-            with jax.ensure_compile_time_eval():
+            with jax.core.eval_context():
                 params = self._params(fixed)
-                actions = int(self.env.action_space(params).n)
+                actions, space = int(self.env.action_space(params).n), None
+                with contextlib.suppress(NotImplementedError, AttributeError):  # declaring it is optional
+                    space = self.env.observation_space(params)
             obs = jax.eval_shape(lambda: self.env.reset(jax.random.key(0), params)[0])
             if isinstance(obs, Mapping) and ACTION_MASK in obs and obs[ACTION_MASK].shape != (actions,):
-                raise InputError(
-                    f"gives an {ACTION_MASK} shaped {obs[ACTION_MASK].shape}, not ({actions},).", "id"
-                )
+                raise InputError(f"gives an {ACTION_MASK} shaped {obs[ACTION_MASK].shape}, not ({actions},).", "id")
             arrays, structure = jax.tree.flatten(obs)
-            leaves = tuple(self._leaf(x, params) for x in arrays)
-            self._specs[repr(fixed)] = Spec(
-                leaves, actions, time_limit=self._time_limit(params), structure=structure
-            )
+            leaves = tuple(self._leaf(x, space) for x in arrays)
+            known = {
+                "time_limit": self._time_limit(params),
+                "structure": structure,
+                "bounds": bounds_of(space, leaves),
+            }
+            self._specs[repr(fixed)] = Spec(leaves, actions, **known)
         return self._specs[repr(fixed)]
 
-    def _leaf(self, x: jax.ShapeDtypeStruct, params: Any) -> Leaf:
+    def _leaf(self, x: jax.ShapeDtypeStruct, space: Any) -> Leaf:
         if getattr(self.env, "binary_observations", type(self.env).__module__.startswith(_BINARY)):
             return Leaf(x.shape or (1,), "bool")
         is_index = x.shape == () and jnp.issubdtype(x.dtype, jnp.integer)
-        categories = int(getattr(self.env.observation_space(params), "n", 0)) if is_index else 0
+        categories = int(getattr(space, "n", 0)) if is_index else 0
         return Leaf(
             x.shape or (1,),
             np.dtype(jax.dtypes.canonicalize_dtype(x.dtype)).name.replace("64", "32"),
@@ -131,9 +123,7 @@ class Gymnax:
     def _time_limit(self, params: Any) -> int:
         """The parameter's limit, where nothing else can truncate an episode."""
         cls = type(self.env)
-        standard = all(
-            getattr(cls, name, None) is vars(Environment)[name] for name in ("step", "is_truncated")
-        )
+        standard = all(getattr(cls, name, None) is vars(Environment)[name] for name in ("step", "is_truncated"))
         return int(getattr(params, _LIMIT, 1)) if standard or self.is_builtin or self.is_old_style else 1
 
     def build(self, values: Mapping[str, Any], num_envs: int) -> "GymnaxEnv":
@@ -153,11 +143,7 @@ def _like(key: str, value: Any, default: Any) -> Any:
     default = default.item() if hasattr(default, "item") else default
     if not isinstance(default, int | float):
         return value
-    if (
-        not isinstance(value, int | float)
-        or isinstance(value, bool) != isinstance(default, bool)
-        or value != value
-    ):
+    if not isinstance(value, int | float) or isinstance(value, bool) != isinstance(default, bool) or value != value:
         raise bad_value(key, value, f"expected a value like its default, {default!r}.")
     if isinstance(default, int) and not (abs(value) < 2**31 and value == int(value)):
         raise bad_value(key, value, "expected a whole number below 2^31.")
@@ -173,9 +159,7 @@ class GymnaxEnv:
 
     def _cast(self, obs: PyTree) -> PyTree:
         pairs = zip(self.spec.leaves, jax.tree.leaves(obs), strict=True)
-        return self.spec.structure.unflatten(
-            [x.astype(leaf.dtype).reshape(-1, *leaf.shape) for leaf, x in pairs]
-        )
+        return self.spec.structure.unflatten([x.astype(leaf.dtype).reshape(-1, *leaf.shape) for leaf, x in pairs])
 
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         keys = jax.random.split(key, self.spec.num_envs)
@@ -183,11 +167,9 @@ class GymnaxEnv:
         return _strong(state), self._cast(obs)
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
-        one = self._old_step if self.is_old_style else self.env.step
+        one: Any = self._old_step if self.is_old_style else self.env.step
         keys = jax.random.split(key, self.spec.num_envs)
-        obs, state, reward, terminated, truncated, info = jax.vmap(lambda *a: one(*a, self.params))(
-            keys, state, action
-        )
+        obs, state, reward, terminated, truncated, info = jax.vmap(lambda *a: one(*a, self.params))(keys, state, action)
         reward, terminated, truncated = (x.reshape(action.shape) for x in (reward, terminated, truncated))
         flags = terminated.astype(bool), truncated.astype(bool)
         final = self._cast(info["final_observation"])

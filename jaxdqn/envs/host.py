@@ -21,7 +21,7 @@ from jax.experimental import io_callback
 from jaxdqn.envs.base import TimeStep
 from jaxdqn.errors import InputError, bad_value
 from jaxdqn.naming import lookup
-from jaxdqn.spec import Leaf, PyTree, Spec
+from jaxdqn.spec import Leaf, PyTree, Spec, bounds_of
 
 _open: dict[int, gymnasium.vector.VectorEnv] = {}
 _handles = itertools.count()
@@ -62,12 +62,10 @@ def _leaves(space: gymnasium.Space) -> PyTree:
     if isinstance(space, spaces.Tuple):
         return tuple(map(_leaves, space))
     if isinstance(space, spaces.Discrete):
-        return Leaf((1,), "int32", int(space.start + space.n) if space.start >= 0 else 0)
+        return Leaf((1,), "int32", int(space.start) + int(space.n) if int(space.start) >= 0 else 0)
     if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
         raise InputError(f"has observations of type {type(space).__name__}, which are not arrays.", "id")
-    dtype = (
-        "bool" if isinstance(space, spaces.MultiBinary) else np.dtype(space.dtype).name.replace("64", "32")
-    )
+    dtype = "bool" if isinstance(space, spaces.MultiBinary) else np.dtype(space.dtype).name.replace("64", "32")
     is_grey = dtype == "uint8" and len(space.shape) == 2
     return Leaf((*space.shape, 1) if is_grey else space.shape or (1,), dtype)
 
@@ -93,9 +91,7 @@ class Gymnasium:
 
             return SyncVectorEnv([one] * num_envs, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
         if importlib.util.find_spec("ale_py") is None:
-            raise bad_value(
-                "id", self.name, 'needs the atari extra. In the jaxdqn checkout: pip install ".[atari]"'
-            )
+            raise bad_value("id", self.name, 'needs the atari extra. In the jaxdqn checkout: pip install ".[atari]"')
         if not self.repeat:
             raise bad_value("skip_mode", "noop", "Atari's emulator can only repeat the action. Use 'repeat'.")
         from ale_py.vector_env import AtariVectorEnv
@@ -127,11 +123,9 @@ class Gymnasium:
         if self.is_atari:
             _, height, width, *colours = space.shape or ()
             limit = max(1, self.options.get("max_num_frames_per_episode", 108_000) // self.skip)
-            return Spec(
-                (Leaf((height, width, *(colours or [1])), "uint8"),), int(actions.n), time_limit=limit
-            )
+            return Spec((Leaf((height, width, *(colours or [1])), "uint8"),), int(actions.n), time_limit=limit)
         leaves, structure = jax.tree.flatten(_leaves(space), is_leaf=lambda x: isinstance(x, Leaf))
-        return Spec(tuple(leaves), int(actions.n), structure=structure)
+        return Spec(tuple(leaves), int(actions.n), structure=structure, bounds=bounds_of(space, leaves))
 
     def code(self) -> Any:
         """The class or function that implements the environment."""
@@ -164,7 +158,7 @@ class HostEnv:
         for env in np.flatnonzero(terminated | truncated):
             for array, final in zip(both, self._arrays(info["final_obs"][env]), strict=True):
                 array[1, env] = final[0]
-        return np.array([reward, terminated, truncated], np.float32), both
+        return np.array([reward, terminated, truncated, np.full(len(reward), message[0])], np.float32), both
 
     def _shapes(self, *batch: int) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(batch + leaf.shape, leaf.dtype) for leaf in self.spec.leaves]
@@ -176,13 +170,11 @@ class HostEnv:
         return handle, self.spec.structure.unflatten(obs)
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
-        # Calls stay in order because each action depends on the last call's observations.
-        shapes = jax.ShapeDtypeStruct((3, len(action)), np.float32), self._shapes(2, len(action))
-        (reward, terminated, truncated), both = io_callback(
-            self._step, shapes, jax.numpy.append(state, action)
-        )
+        # Calls stay in order because each takes the handle that the last one returned.
+        shapes = jax.ShapeDtypeStruct((4, len(action)), np.float32), self._shapes(2, len(action))
+        (reward, terminated, truncated, handle), both = io_callback(self._step, shapes, jax.numpy.append(state, action))
         obs, final = (self.spec.structure.unflatten([x[i] for x in both]) for i in (0, 1))
-        return state, TimeStep(obs, reward, terminated > 0, truncated > 0, final, {})
+        return handle[0].astype(np.int32), TimeStep(obs, reward, terminated > 0, truncated > 0, final, {})
 
     def close(self, state: PyTree) -> None:
         io_callback(lambda handle: _open.pop(int(handle)).close(), None, state)

@@ -69,9 +69,7 @@ def renderer(env_id: str, spec: Spec) -> Callable[[list[np.ndarray]], Image.Imag
     scene = next((scene for name, scene in _SCENES.items() if name in env_id), None)
     index = 0 if scene else next((i for i, leaf in enumerate(spec.leaves) if len(leaf.shape) in (2, 3)), None)
     if index is None:
-        raise InputError(
-            f"{env_id} cannot be drawn: it is not classic control, and its observations are not grids."
-        )
+        raise InputError(f"{env_id} cannot be drawn: it is not classic control, and its observations are not grids.")
 
     def render(leaves: list[np.ndarray]) -> Image.Image:
         frame = leaves[index][..., -spec.frame_leaves[index].shape[-1] :]

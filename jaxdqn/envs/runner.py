@@ -58,22 +58,17 @@ class Runner(environment.Environment):
         return RunnerParams()
 
     def reset_env(self, key: jax.Array, params: RunnerParams) -> tuple[jax.Array, RunnerState]:
-        blocks, after = [], PLAYER_X + PLAYER_WIDTH
+        blocks: list[jax.Array] = []
         for draw in jax.random.uniform(key, (3, 3)):
-            blocks.append(_block(draw, after, params.start_speed))
-            after = blocks[-1][0]
+            blocks.append(_block(draw, blocks[-1][0] if blocks else PLAYER_X + PLAYER_WIDTH, params.start_speed))
         state = RunnerState(time=0, height=jnp.int32(0), rise=jnp.int32(0), blocks=jnp.stack(blocks))
         return self.get_obs(state), state
 
-    def step_env(
-        self, key: jax.Array, state: RunnerState, action: Any, params: RunnerParams
-    ) -> tuple[Any, ...]:
+    def step_env(self, key: jax.Array, state: RunnerState, action: Any, params: RunnerParams) -> tuple[Any, ...]:
         rise = jnp.where(state.height == 0, JUMP_SPEED * (action == 1), state.rise)
         height, pace = jnp.maximum(state.height + rise, 0), speed(state, params)
         blocks = state.blocks - pace * jnp.array([1, 0, 0])
-        shifted = jnp.concatenate(
-            [blocks[1:], _block(jax.random.uniform(key, (3,)), blocks[-1, 0], pace)[None]]
-        )
+        shifted = jnp.concatenate([blocks[1:], _block(jax.random.uniform(key, (3,)), blocks[-1, 0], pace)[None]])
         blocks = jnp.where(blocks[0, 0] + blocks[0, 1] < 0, shifted, blocks)
         left, width, top = blocks.T
         hit = jnp.any((left < PLAYER_X + PLAYER_WIDTH) & (left + width > PLAYER_X) & (height < top))

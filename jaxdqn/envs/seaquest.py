@@ -26,7 +26,7 @@ _TIMINGS = (
 
 def _private_copy(name: str, rows: int) -> ModuleType:
     found = importlib.util.find_spec(f"{_PACKAGE}.{name}")
-    spec = importlib.util.spec_from_file_location(f"{_PACKAGE}.{name}_{rows}", found and found.origin)
+    spec = importlib.util.spec_from_file_location(f"{_PACKAGE}.{name}_{rows}", found.origin if found else None)
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -37,9 +37,7 @@ def _private_copy(name: str, rows: int) -> ModuleType:
 def _game(rows: int) -> Any:
     helpers, game = _private_copy("seaquest_helpers", rows), _private_copy("seaquest", rows)
     vars(helpers)["MAX_ENTITIES"] = rows
-    vars(game).update(
-        {name: value for name, value in vars(helpers).items() if name in vars(game) and name[0] != "_"}
-    )
+    vars(game).update({name: value for name, value in vars(helpers).items() if name in vars(game) and name[0] != "_"})
     return game
 
 

@@ -57,7 +57,7 @@ def _check_code(manifest: Manifest, programs: list[Program], allow_change: bool)
 
 def _check_initial_weights(manifest: Manifest, programs: dict[Run, Program]) -> None:
     for run, program in programs.items():
-        record, init = manifest.runs[run.number], run.settings.init
+        record, init = manifest.runs[run.number], run.settings.start_from
         if init.dir and (record.initial_weights is None or Path(init.dir).expanduser().exists()):
             weights = fingerprint.of_arrays(initial_weights(init, run.seed, program.weights))
             if record.initial_weights not in (None, weights):

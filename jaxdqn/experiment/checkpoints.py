@@ -99,9 +99,8 @@ class Checkpoints:
         self.wait()
         saved = Saved(f"{self.next_number:06}", iteration, runs, spread.slots, _layout(spread))
         self.next_number += 1
-        arrays = {
-            name: x for name, x in zip(spread.program.names, carry, strict=True) if name in saved.arrays
-        }
+        named = zip(spread.program.names, carry, spread.program.shapes, strict=True)
+        arrays = {name: spread.to_sharded(x, like) for name, x, like in named if name in saved.arrays}
         try:
             finish = ocp.save_async(self.root / saved.folder / "state", arrays).result
         except Exception as error:  # Orbax and TensorStore report a full disk in several types
@@ -131,9 +130,7 @@ class Checkpoints:
 
     def _failed(self, saved: Saved, error: Exception) -> None:
         shutil.rmtree(self.root / saved.folder, ignore_errors=True)
-        self.warn(
-            f"Could not save a checkpoint in {self.root}; the last good one is kept. {str(error)[:300]}"
-        )
+        self.warn(f"Could not save a checkpoint in {self.root}; the last good one is kept. {str(error)[:300]}")
 
     def wait(self) -> None:
         while self._pending:
@@ -147,27 +144,23 @@ class Checkpoints:
         for saved in distinct:
             if changed := sorted(name for name, _ in saved.arrays.items() ^ layout.items()):
                 reason = f"its arrays differ from this code's ({', '.join(dict.fromkeys(changed[:4]))})"
-                raise InputError(
-                    f"cannot go on from {self.root / saved.folder}: {reason}. Use another --out."
-                )
+                raise InputError(f"cannot go on from {self.root / saved.folder}: {reason}. Use another --out.")
 
         first = distinct[0]
         if first.runs == list(runs) and first.slots == spread.slots and len(distinct) == 1:
             arrays = ocp.load(
                 self.root / first.folder / "state", spread.abstract({name: likes[name] for name in layout})
             )
+            arrays = {name: spread.from_sharded(array) for name, array in arrays.items()}
         else:
             rows = {}
             for saved in distinct:
-                empty = {
-                    name: np.empty((saved.slots, *likes[name].shape), likes[name].dtype) for name in layout
-                }
+                empty = {name: np.empty((saved.slots, *likes[name].shape), likes[name].dtype) for name in layout}
                 whole = ocp.load(self.root / saved.folder / "state", empty)
                 for slot, run in enumerate(saved.runs):
                     if run in runs and sources[run] is saved:
                         rows[run] = {name: array[slot] for name, array in whole.items()}
             arrays = spread.place([rows[run] for run in runs])
         return [
-            arrays[name] if name in layout else spread.place([np.empty(x.shape, x.dtype)])
-            for name, x in likes.items()
+            arrays[name] if name in layout else spread.place([np.empty(x.shape, x.dtype)]) for name, x in likes.items()
         ]

@@ -44,9 +44,7 @@ def _launcher() -> str | None:
 def _loopback(address: str) -> str | None:
     host = address.rpartition(":")[0].strip("[]")
     try:
-        return (
-            "127.0.0.1" if host == "localhost" else host if ipaddress.ip_address(host).is_loopback else None
-        )
+        return "127.0.0.1" if host == "localhost" else host if ipaddress.ip_address(host).is_loopback else None
     except ValueError:
         return None
 
@@ -110,10 +108,7 @@ def gather(value: Any) -> list[Any]:
     try:
         longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
         padded = message.ljust(max(4096, 1 << longest.bit_length()))  # few sizes, so few compilations
-        return [
-            json.loads(row.tobytes())
-            for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
-        ]
+        return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))]
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         raise HostLost from error
 
@@ -143,6 +138,4 @@ def check_agreement(facts: dict[str, Any]) -> None:
     for host, other in enumerate(others, 1):
         if keys := sorted(key for key in first.keys() | other.keys() if first.get(key) != other.get(key)):
             lines = "".join(f"\n  {key}: {first.get(key)!r} and {other.get(key)!r}" for key in keys)
-            raise InputError(
-                f"hosts 0 and {host} disagree:{lines}\nStart all with the same command and versions."
-            )
+            raise InputError(f"hosts 0 and {host} disagree:{lines}\nStart all with the same command and versions.")

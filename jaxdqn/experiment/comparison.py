@@ -40,9 +40,7 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
         for index, runs in members.items():
             setting = result.manifest.settings[index]
             swept = [
-                f"{key.removeprefix('agent.')}={value}"
-                for key, value in setting.labels.items()
-                if key != "env.id"
+                f"{key.removeprefix('agent.')}={value}" for key, value in setting.labels.items() if key != "env.id"
             ]
             swept = [setting.values["name"]] if setting.values["name"] else swept
             parts = [name, *swept] if len(results) > 1 or not swept else swept
@@ -85,9 +83,7 @@ def curves(groups: Sequence[Group], metric: str) -> list[pd.DataFrame]:
     tables, arrays = [], []
     for group in groups:
         rows = group.result.metrics.reindex(columns=["run", "step", metric])
-        table = (
-            rows[rows.run.isin(group.runs)].pivot(index="step", columns="run", values=metric).astype(float)
-        )
+        table = rows[rows.run.isin(group.runs)].pivot(index="step", columns="run", values=metric).astype(float)
         # While training goes on, a curve has the runs that are furthest along.
         reached = rows.groupby("run").step.max().reindex(table.columns)
         table = table.loc[:, reached == reached.max()].dropna(how="all")
@@ -129,9 +125,7 @@ def _by_setting(groups: Sequence[Group]) -> dict[str, dict[str, np.ndarray]]:
 def _normalised(settings: dict[str, dict[str, np.ndarray]]) -> dict[str, list[np.ndarray]]:
     """The settings that ran on every environment, with each one's runs scaled to span 0 to 1."""
     envs = list(Counter(env for scores in settings.values() for env in scores))
-    pooled = {
-        env: np.concatenate([scores[env] for scores in settings.values() if env in scores]) for env in envs
-    }
+    pooled = {env: np.concatenate([scores[env] for scores in settings.values() if env in scores]) for env in envs}
     return {
         name: [(scores[env] - pooled[env].min()) / (np.ptp(pooled[env]) or 1) for env in envs]
         for name, scores in settings.items()

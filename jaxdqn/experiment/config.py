@@ -33,7 +33,7 @@ class Checkpoint(Part):
     """How many to keep of each run."""
 
 
-class Init(Part):
+class StartFrom(Part):
     dir: Annotated[str | None, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)] = None
     """Start from the weights of a policy in this run directory."""
     run: Annotated[int, Field(ge=0)] | None = None
@@ -47,7 +47,7 @@ class Experiment(Trainer):
     """What reports call this setting, in place of its swept values."""
     log: Log = Log()
     checkpoint: Checkpoint = Checkpoint()
-    init: Init = Init()  # type: ignore[assignment]
+    start_from: StartFrom = StartFrom()
     memory_gb: Annotated[float | None, Field(gt=0), STATIC] = None
     """The memory that each device may use. By default, what it has."""
 
@@ -74,11 +74,7 @@ def read_config(config: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
     path = Path(config).expanduser()
     if not path.is_file():
         if str(config) not in presets():
-            hint = (
-                f"Use {path / 'config.toml'}."
-                if (path / "config.toml").exists()
-                else suggest(config, presets())
-            )
+            hint = f"Use {path / 'config.toml'}." if (path / "config.toml").exists() else suggest(config, presets())
             raise InputError(f"{str(config)!r} is neither a file nor a preset. {hint}")
         path = presets()[str(config)]
     try:
@@ -97,9 +93,7 @@ def _seeds(seeds: Any) -> list[int]:
         raise bad_value("seeds", seeds, f"an experiment has at most {MAX_RUNS:,} runs.")
     listed = range(int(seeds)) if whole(seeds) else list(seeds) if isinstance(seeds, Iterable) else []
     if not listed or not all(whole(seed) and 0 <= seed < 2**32 for seed in listed):
-        raise bad_value(
-            "seeds", seeds, "expected a count of 1 or more, or a list of seeds from 0 to 2^32 - 1."
-        )
+        raise bad_value("seeds", seeds, "expected a count of 1 or more, or a list of seeds from 0 to 2^32 - 1.")
     return list(dict.fromkeys(map(int, listed)))
 
 
@@ -126,9 +120,7 @@ def make_request(
     base = base.update(nest(changes))
     chosen, points = _seeds(listed if seeds is None else seeds), expand(table.get("sweep"), sweep, changes)
     if len(chosen) * len(points) > MAX_RUNS:
-        raise InputError(
-            f"{len(points):,} settings × {len(chosen):,} seeds is over the limit of {MAX_RUNS:,} runs."
-        )
+        raise InputError(f"{len(points):,} settings × {len(chosen):,} seeds is over the limit of {MAX_RUNS:,} runs.")
     request = Request(
         re.sub(r"[^\w.-]+", "-", name or str(to_table(base.env.id))).strip("-.")[:40], base, chosen, points
     )

@@ -29,13 +29,9 @@ def cores() -> int:
 
 def configure(processes_here: int = 1) -> None:
     """Asks for one CPU device a core and a compilation cache. A started backend, or the user's own setting, wins."""
-    chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
+    chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not backends_are_initialized() and not chosen:
-        jax.config.update(
-            "jax_num_cpu_devices", min(cores(), max(1, (os.cpu_count() or 1) // processes_here))
-        )
+        jax.config.update("jax_num_cpu_devices", min(cores(), max(1, (os.cpu_count() or 1) // processes_here)))
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdqn"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -74,5 +70,5 @@ def unused_gpu_advice() -> str | None:
         "-1",
     )
     if has_gpu and not hidden and jax.default_backend() == "cpu":
-        return 'This machine has an NVIDIA GPU, but this JAX runs only on the CPU. To use it: pip install -U "jax[cuda]<0.12"'
+        return 'This machine has an NVIDIA GPU, but JAX sees only the CPU. To use it: pip install -U "jax[cuda]<0.12"'
     return None

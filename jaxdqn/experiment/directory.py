@@ -30,9 +30,7 @@ def peek(path: Path) -> Manifest:
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Use another --out.")
     if others := sorted(p.name for p in path.glob("*") if p.name not in (_LOCK, manifests.NAME + PARTIAL)):
-        raise InputError(
-            f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty --out."
-        )
+        raise InputError(f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty --out.")
     return Manifest()
 
 
@@ -52,9 +50,7 @@ class Directory:
             self._lock = filelock.FileLock(path / _LOCK)
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise InputError(
-                f"{path} is in use by another live process. Wait for it, or use another --out."
-            ) from None
+            raise InputError(f"{path} is in use by another live process. Wait for it, or use another --out.") from None
         except OSError as error:
             raise InputError(f"cannot write to {path} ({error.strerror}). Use another --out.") from None
 
@@ -77,14 +73,10 @@ class Directory:
         reader = csv.DictReader(io.StringIO(read_metrics(self.path)))
         header = list(reader.fieldnames or ["step"])
         if "step" not in header:
-            raise InputError(
-                f"{self.path / METRICS} was saved by another program. Restore it, or use another --out."
-            )
+            raise InputError(f"{self.path / METRICS} was saved by another program. Restore it, or use another --out.")
         return header[header.index("step") :], reader
 
-    def rewind_metrics(
-        self, manifest: Manifest, metrics: Iterable[str], resume_at: Mapping[int, int]
-    ) -> None:
+    def rewind_metrics(self, manifest: Manifest, metrics: Iterable[str], resume_at: Mapping[int, int]) -> None:
         """Drops each run's rows from its step in `resume_at` on, and sorts the rest by run and step."""
         stored, rows = self._stored_rows()
         self.columns = list(dict.fromkeys([*manifest.identity(0), *stored, *metrics]))

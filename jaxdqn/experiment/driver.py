@@ -1,6 +1,7 @@
 """The one host loop. It does all the I/O: progress, metrics, checkpoints, signals and callbacks."""
 
 import dataclasses
+import functools
 import signal
 import threading
 import time
@@ -16,8 +17,10 @@ from jaxdqn.errors import RunError
 from jaxdqn.experiment import cluster
 from jaxdqn.experiment.checkpoints import Checkpoints, Saved
 from jaxdqn.experiment.directory import Directory, Row
+from jaxdqn.experiment.lanes import Lanes
 from jaxdqn.experiment.manifest import Manifest
 from jaxdqn.experiment.plan import Placement, device_order
+from jaxdqn.experiment.program import Program
 from jaxdqn.experiment.progress import Display
 from jaxdqn.experiment.spread import Spread
 from jaxdqn.experiment.wave import Wave
@@ -59,26 +62,30 @@ class Driver:
     stopped: bool = False
 
     def train(self, rounds: list[list[Placement]]) -> None:
-        devices, spreads = device_order(), dict[Any, Spread]()
+        devices = device_order()
+
+        @functools.cache
+        def single(program: Program) -> Spread:
+            return Spread(program, jax.local_devices()[:1], 1)
+
+        @functools.cache
+        def spread(program: Program, positions: range, width: int) -> Spread:
+            own = [devices[i] for i in positions]
+            return (
+                Lanes(single(program), own) if own[0].platform == "cpu" and width == 1 else Spread(program, own, width)
+            )
+
         try:
             with _deferred_signals() as signals, ThreadPoolExecutor(len(devices)) as pool:
                 for placements in rounds:
-                    waves = []
-                    for place in placements:
-                        key = place.program, place.devices, place.width
-                        spreads.setdefault(
-                            key, Spread(place.program, [devices[i] for i in place.devices], place.width)
-                        )
-                        waves.append(Wave(spreads[key], place.runs))
+                    waves = [Wave(spread(p.program, p.devices, p.width), p.runs) for p in placements]
                     self._round(waves, pool, signals)
                     if self.signal or self.stopped:
                         break
                 self.checkpoints.wait()
         except jax.errors.JaxRuntimeError as error:
             reason = str(error).strip().splitlines()[-1]
-            raise RunError(
-                f"training failed: {reason}\nThe last checkpoint in {self.path} is whole."
-            ) from error
+            raise RunError(f"training failed: {reason}\nThe last checkpoint in {self.path} is whole.") from error
         finally:
             if jax.process_count() == 1:
                 self.checkpoints.wait()

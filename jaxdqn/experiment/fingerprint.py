@@ -53,9 +53,7 @@ def _tokens(item: Any) -> Iterator[Any]:
         names = {var: i for i, var in enumerate([*item.constvars, *item.invars])}
         for equation in item.eqns:
             yield equation.primitive.name
-            yield from (
-                _array(var.val) if isinstance(var, Literal) else names[var] for var in equation.invars
-            )
+            yield from (_array(var.val) if isinstance(var, Literal) else names[var] for var in equation.invars)
             for var in equation.outvars:
                 names[var] = len(names)
                 yield var.aval.str_short()
@@ -94,11 +92,7 @@ def _sources(value: Any) -> Iterator[str]:
         return
     if isinstance(value, Part | Mapping | tuple | list):
         children = (
-            vars(value).values()
-            if isinstance(value, Part)
-            else value.values()
-            if isinstance(value, Mapping)
-            else value
+            vars(value).values() if isinstance(value, Part) else value.values() if isinstance(value, Mapping) else value
         )
         for child in children:
             yield from _sources(child)
@@ -106,9 +100,7 @@ def _sources(value: Any) -> Iterator[str]:
     if thing.__module__.partition(".")[0] not in (*_PACKAGES, "builtins"):
         # A script also holds the call that trains, so only the object's own text counts there.
         with contextlib.suppress(OSError, TypeError, KeyError):
-            yield inspect.getsource(
-                thing if thing.__module__ == "__main__" else sys.modules[thing.__module__]
-            )
+            yield inspect.getsource(thing if thing.__module__ == "__main__" else sys.modules[thing.__module__])
 
 
 def of_source(*values: Any) -> str:

@@ -80,6 +80,4 @@ def read_manifest(directory: str | os.PathLike[str]) -> Manifest:
             return Manifest.model_validate(data)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not jaxdqn's ({type(error).__name__}).") from error
-    raise InputError(
-        f"{directory} has format {version}, and this jaxdqn reads format {FORMAT}. Upgrade jaxdqn."
-    )
+    raise InputError(f"{directory} has format {version}, and this jaxdqn reads format {FORMAT}. Upgrade jaxdqn.")

@@ -41,14 +41,12 @@ def capacity(program: Program) -> Capacity:
     budget = devices.memory(device) if settings.memory_gb is None else settings.memory_gb * 1e9
     if needed > budget:
         raise InputError(
-            f"one run needs about {needed / 1e9:.3g} GB, and the device has {budget / 1e9:.3g} GB. "
+            f"one run needs about {needed / 1e9:,.2f} GB, and the device has {budget / 1e9:,.2f} GB. "
             "Lower agent.replay.capacity, env.num_envs or agent.batch_size."
         )
     if device.platform != "cpu":
         return Capacity(jax.device_count(), 1 if settings.env.on_host else int(budget // needed))
-    return Capacity(
-        min(jax.local_device_count(), max(1, devices.memory(device) // needed)) * jax.process_count(), 1
-    )
+    return Capacity(min(jax.local_device_count(), max(1, devices.memory(device) // needed)) * jax.process_count(), 1)
 
 
 def device_order() -> list[devices.Device]:
@@ -80,11 +78,4 @@ def make_rounds(groups: Sequence[tuple[Program, Sequence[Run], Capacity]]) -> li
                 break
         else:
             shared.append((count, [Placement(program, runs, range(len(runs)), 1)]))
-
-    compiled = {(wave.program, wave.width): wave.devices for (wave,) in full}
-    for _, waves in shared:
-        wave = waves[0]
-        if len(waves) == 1 and (wave.program, 1) in compiled and not wave.program.settings.env.on_host:
-            # Filling the spare devices with copies is cheaper than compiling again for fewer.
-            waves[0] = dataclasses.replace(wave, devices=compiled[wave.program, 1])
     return full + [waves for _, waves in shared]

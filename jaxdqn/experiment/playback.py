@@ -22,9 +22,7 @@ from jaxdqn.settings import nest
 Overrides = Mapping[str, Any] | None
 
 
-def _environment(
-    manifest: Manifest, run: int, overrides: Overrides, policy: Policy
-) -> tuple[Env, Evaluation]:
+def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> tuple[Env, Evaluation]:
     values, changes = manifest.settings[manifest.runs[run].setting].values, nest(overrides or {})
     if unknown := sorted(changes.keys() - {"env", "eval", "agent"}):
         raise InputError("cannot be changed here. Only env.* and eval.* can.", unknown[0])
@@ -68,16 +66,10 @@ def score(
             env, settings = _environment(manifest, run, overrides, policy)
 
             def play(env: Env, q_function: Any, max_steps: int, weights: Any, key: jax.Array) -> Any:
-                return evaluate(
-                    env.build(episodes), functools.partial(q_function, weights), key, max_steps, epsilon
-                )
+                return evaluate(env.build(episodes), functools.partial(q_function, weights), key, max_steps, epsilon)
 
-            players[record.setting] = jax.jit(
-                functools.partial(play, env, policy.q_function, settings.max_steps)
-            )
-        played = players[record.setting](
-            policy.weights, jax.random.fold_in(jax.random.key(seed), record.seed)
-        )
+            players[record.setting] = jax.jit(functools.partial(play, env, policy.q_function, settings.max_steps))
+        played = players[record.setting](policy.weights, jax.random.fold_in(jax.random.key(seed), record.seed))
         returns, lengths, cut = jax.device_get(played)
         returns = returns * (np.nan if record.status == "diverged" else 1)
         scores = {

@@ -36,9 +36,7 @@ _STYLE = {
 
 def draw_curves(groups: Sequence[Group], metric: str, stem: Path) -> list[Path]:
     """Writes `stem`.png and `stem`.pdf."""
-    envs, settings = (
-        list(dict.fromkeys(getattr(group, name) for group in groups)) for name in ("env", "setting")
-    )
+    envs, settings = (list(dict.fromkeys(getattr(group, name) for group in groups)) for name in ("env", "setting"))
     across = min(len(envs), 3)
     down = -(-len(envs) // across)
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
@@ -52,16 +50,12 @@ def draw_curves(groups: Sequence[Group], metric: str, stem: Path) -> list[Path]:
             colour, dashes = _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
             middle, low, high = stats.pooled_iqm([table.to_numpy()], resamples=500)
             marker = "o" if len(table) == 1 else None
-            (lines[group.setting],) = axes.plot(
-                table.index, middle, dashes, color=colour, linewidth=1.4, marker=marker
-            )
+            (lines[group.setting],) = axes.plot(table.index, middle, dashes, color=colour, linewidth=1.4, marker=marker)
             axes.fill_between(table.index, low, high, color=colour, alpha=0.18, linewidth=0)
         for i, (env, axes) in enumerate(panels.items()):
             axes.set(title=printable(env), xlabel="Environment steps", xlim=(0, None))
             axes.set_ylabel(
-                ""
-                if i % across
-                else f"{printable(metric).replace('_', ' ').capitalize()} (IQM, 95% interval)"
+                "" if i % across else f"{printable(metric).replace('_', ' ').capitalize()} (IQM, 95% interval)"
             )
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if len(settings) > 1 and lines:

@@ -16,7 +16,7 @@ from flax import traverse_util
 
 from jaxdqn.agents import DQN, Agent
 from jaxdqn.errors import InputError, bad_value, under
-from jaxdqn.experiment.config import Init
+from jaxdqn.experiment.config import StartFrom
 from jaxdqn.experiment.files import replacing
 from jaxdqn.experiment.manifest import read_manifest
 from jaxdqn.naming import lookup
@@ -24,7 +24,7 @@ from jaxdqn.networks.heads import Prediction
 from jaxdqn.networks.inputs import Moments
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.torsos import Custom
-from jaxdqn.settings import nest, to_table
+from jaxdqn.settings import Part, nest, to_table
 from jaxdqn.spec import Leaf, PyTree, Spec
 
 
@@ -56,9 +56,7 @@ def _read(directory: str | os.PathLike[str], run: int) -> tuple[dict[str, Any], 
     try:
         with np.load(path, allow_pickle=False) as file:
             about = json.loads(file["about"].item())
-            tree = traverse_util.unflatten_dict(
-                {tuple(p): file["/".join(map(str, p))] for p in about["arrays"]}
-            )
+            tree = traverse_util.unflatten_dict({tuple(p): file["/".join(map(str, p))] for p in about["arrays"]})
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged ({error}).") from error
     return about, Weights(tree["params"], {name: Moments(**m) for name, m in tree.get("stats", {}).items()})
@@ -72,25 +70,21 @@ def _runs_by_seed(directory: str, modified: int) -> dict[int, list[int]]:
     return found
 
 
-def initial_weights(init: Init, seed: int, like: Weights) -> Weights:
+def initial_weights(init: StartFrom, seed: int, like: Weights) -> Weights:
     """The weights that `init` names for a run with this seed, checked against the shapes of `like`."""
     assert init.dir is not None
-    with under("init"):
+    with under("start_from"):
         run = init.run
         if run is None:
             folder = Path(init.dir).expanduser().resolve()
             by_seed = _runs_by_seed(str(folder), folder.stat().st_mtime_ns if folder.exists() else 0)
             matches = [0] if list(by_seed.values()) == [[0]] else by_seed.get(seed, [])
             if len(matches) != 1:
-                raise InputError(
-                    f"needs a value, since {len(matches)} runs in {init.dir} have seed {seed}.", "run"
-                )
+                raise InputError(f"needs a value, since {len(matches)} runs in {init.dir} have seed {seed}.", "run")
             run = matches[0]
         weights = _read(init.dir, run)[1]
         if jax.tree.map(np.shape, weights) != jax.tree.map(lambda x: x.shape, like):
-            reason = (
-                "has weights of other shapes. Use the same network, head, normalize_obs and observations."
-            )
+            reason = "has weights of other shapes. Use the same network, head, normalize_obs and observations."
             raise bad_value("dir", init.dir, reason)
     return weights
 
@@ -111,11 +105,9 @@ class Policy:
         cast = []
         for leaf, x in zip(leaves, map(jnp.asarray, arrays), strict=True):
             if x.ndim == 0 or leaf.shape not in (x.shape[1:], (*x.shape[1:], 1)):
-                raise InputError(
-                    f"expected a batch of observations shaped {('batch', *leaf.shape)}, not {x.shape}."
-                )
+                raise InputError(f"expected a batch of observations shaped {('batch', *leaf.shape)}, not {x.shape}.")
             cast.append(x.reshape(len(x), *leaf.shape).astype(leaf.dtype))
-        return self._forward(structure.unflatten(cast))
+        return self._forward(jax.tree.unflatten(structure, cast))
 
     @functools.cached_property
     def _forward(self) -> Any:
@@ -132,9 +124,7 @@ class Policy:
         return self.predict(observations).greedy()
 
 
-def load_policy(
-    directory: str | os.PathLike[str], run: int = 0, overrides: Mapping[str, Any] | None = None
-) -> Policy:
+def load_policy(directory: str | os.PathLike[str], run: int = 0, overrides: Mapping[str, Any] | None = None) -> Policy:
     """The final policy of a run.
 
     A network or head named as `package.module:name` is imported. One that had no name must be passed
@@ -142,16 +132,15 @@ def load_policy(
     """
     read_manifest(directory)
     about, weights = _read(directory, run)
-    given = {
-        k: v if isinstance(v, Mapping) else {"kind": v}
-        for k, v in nest(overrides or {}).get("agent", {}).items()
-    }
+    given = nest(overrides or {}).get("agent", {})
     with under("agent"):
-        agent = DQN().update(nest(given, about["agent"]))
+        saved = about["agent"]
+        for name, value in given.items():
+            is_module = name == "network" and saved[name]["kind"] == "custom" and not isinstance(value, Mapping | Part)
+            saved = nest({f"{name}.module" if is_module else name: value}, saved)
+        agent = DQN().update(saved)
         if isinstance(agent.network, Custom):
             with under("network"):
                 lookup(agent.network.module)
     leaves = tuple(Leaf(tuple(shape), dtype, categories) for shape, dtype, categories in about["observation"])
-    return Policy(
-        agent.q_function(Spec(leaves, about["num_actions"], frame_stack=about["frame_stack"])), weights
-    )
+    return Policy(agent.q_function(Spec(leaves, about["num_actions"], frame_stack=about["frame_stack"])), weights)

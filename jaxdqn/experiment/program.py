@@ -42,9 +42,7 @@ class Tally(NamedTuple):
 
 def hyperparameters(settings: Experiment) -> Arrays:
     """The traced settings."""
-    return [
-        np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))) for x in jax.tree.leaves(settings)
-    ]
+    return [np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))) for x in jax.tree.leaves(settings)]
 
 
 def _is_key(x: Any) -> bool:
@@ -62,7 +60,7 @@ def _trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any, Cal
     return (
         jaxpr,
         shapes,
-        lambda *a: jax.tree.structure(shapes).unflatten(jaxpr_as_fun(jaxpr)(*jax.tree.leaves(a))),
+        lambda *a: jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(*jax.tree.leaves(a))),
     )
 
 
@@ -88,7 +86,7 @@ class Program:
         self.settings, self.loop = settings, Loop(settings)
         self.key = digest(to_table(jax.tree.map(lambda _: 0, settings)), ignore=["steps", "horizon", "name"])
         self.hyper = hyperparameters(settings)
-        self._typed_state: Any = None
+        self._typed_state: TrainState
 
         def start(hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
             state = self._bind(hyper).start(seed, weights)
@@ -105,7 +103,7 @@ class Program:
         seed, iteration = np.uint32(0), np.int32(0)
         started, state, self._start = _trace(start, self.hyper, seed, None)
         self.weights: Weights = self._typed_state.agent.online
-        if settings.init.dir:
+        if settings.start_from.dir:
             started, state, self._start = _trace(start, self.hyper, seed, self.weights)
         collected, (_, played), self._collect = _trace(phase(Loop.collect), self.hyper, state, iteration)
         learned, (_, losses), self._learn = _trace(phase(Loop.learn), self.hyper, state, iteration)
@@ -116,24 +114,23 @@ class Program:
         self.gauges = list(jax.eval_shape(lambda: settings.agent.gauges(self.loop.spec, jnp.int32(0))))
         self.shapes: Arrays = [*state, *[jax.ShapeDtypeStruct((len(self.tallied),), jnp.float32)] * 2]
         paths = [
-            jax.tree_util.keystr(p, simple=True, separator="-")
-            for p, _ in jax.tree.leaves_with_path(self._typed_state)
+            jax.tree_util.keystr(p, simple=True, separator="-") for p, _ in jax.tree.leaves_with_path(self._typed_state)
         ]
         self.names = [*paths, "tally-total", "tally-error"]
 
     def _bind(self, hyper: Arrays) -> Loop:
-        return Loop(jax.tree.structure(self.settings).unflatten(hyper))
+        return Loop(jax.tree.unflatten(jax.tree.structure(self.settings), hyper))
 
     def _typed(self, state: Arrays) -> TrainState:
         likes, structure = jax.tree.flatten(self._typed_state)
         pairs = zip(state, likes, strict=True)
-        return structure.unflatten(
-            [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
+        return jax.tree.unflatten(
+            structure, [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
         )
 
     def view(self, carry: Arrays) -> TrainState:
         """The training state within a carry, which is that state followed by the tally."""
-        return jax.tree.structure(self._typed_state).unflatten(carry[:-2])
+        return jax.tree.unflatten(jax.tree.structure(self._typed_state), carry[:-2])
 
     def start(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
         return [*self._start(hyper, seed, weights), *jnp.zeros((2, len(self.tallied)), jnp.float32)]
@@ -141,17 +138,13 @@ class Program:
     def restart(self, hyper: Arrays, carry: Arrays, iteration: jax.Array) -> Arrays:
         return [*_plain(self._bind(hyper).restart(self._typed(carry[:-2]), iteration)), *carry[-2:]]
 
-    def advance(
-        self, hyper: Arrays, carry: Arrays, span: jax.Array, block: int = 1
-    ) -> tuple[Arrays, jax.Array]:
+    def advance(self, hyper: Arrays, carry: Arrays, span: jax.Array, block: int = 1) -> tuple[Arrays, jax.Array]:
         """Runs iterations span[0] to span[1], clearing the tally first if span[2] is set.
 
         Also returns one vector: the tally, the gauges, and whether the parameters are finite.
         """
 
-        def iterate(
-            learning: bool, iteration: jax.Array, carry: tuple[Arrays, Tally]
-        ) -> tuple[Arrays, Tally]:
+        def iterate(learning: bool, iteration: jax.Array, carry: tuple[Arrays, Tally]) -> tuple[Arrays, Tally]:
             state, played = self._collect(hyper, carry[0], iteration)
             state, losses = (
                 self._learn(hyper, state, iteration) if learning else (state, dict.fromkeys(self.learned, 0))
@@ -162,12 +155,8 @@ class Program:
         (start, stop, fresh), warmup = span, self.loop.warmup
         inner = carry[:-2], Tally(*(jnp.where(fresh, 0, x) for x in carry[-2:]))
         if warmup:
-            inner = jax.lax.fori_loop(
-                start, jnp.minimum(stop, warmup), functools.partial(iterate, False), inner
-            )
-        state, tally = _repeat(
-            functools.partial(iterate, True), jnp.maximum(start, warmup), stop, inner, block
-        )
+            inner = jax.lax.fori_loop(start, jnp.minimum(stop, warmup), functools.partial(iterate, False), inner)
+        state, tally = _repeat(functools.partial(iterate, True), jnp.maximum(start, warmup), stop, inner, block)
 
         agent, carry = self._bind(hyper).agent, [*state, *tally]
         gauges = agent.gauges(self.loop.spec, stop * agent.rollout_steps)

@@ -27,11 +27,7 @@ class Run:
 
 def _without(table: Mapping[str, Any], keys: Any) -> dict[str, Any]:
     """`table`, flattened, less `keys` and everything under them."""
-    return {
-        path: v
-        for path, v in flatten(table).items()
-        if not any(f"{path}.".startswith(f"{key}.") for key in keys)
-    }
+    return {path: v for path, v in flatten(table).items() if not any(f"{path}.".startswith(f"{key}.") for key in keys)}
 
 
 def digest(table: Mapping[str, Any], ignore: Any = ()) -> str:
@@ -52,9 +48,7 @@ def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> Setting:
     labels = {}
     for key, value in given.items():
         resolved = _at(values, key)
-        labels[key] = label(
-            value if isinstance(resolved, dict | None) or isinstance(value, str) else resolved
-        )
+        labels[key] = label(value if isinstance(resolved, dict | None) or isinstance(value, str) else resolved)
     return Setting(point=given, labels=labels, values=values)
 
 
@@ -78,9 +72,7 @@ def _check_same(base: Experiment, request: Request, stored: Setting, ignore: lis
     changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(own)
     if changed:
         lines = "".join(f"\n  {key}: {old.get(key)!r} there, {new.get(key)!r} now" for key in changed)
-        raise Mismatch(
-            f"holds an experiment with other settings:{lines}\nUse another --out, or the same settings."
-        )
+        raise Mismatch(f"holds an experiment with other settings:{lines}\nUse another --out, or the same settings.")
 
 
 def _extend(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
@@ -92,7 +84,7 @@ def _extend(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
     if any(run.agent.lr_schedule(max(before, 0.999 * steps)) <= 0 for run in runs):
         raise Mismatch(
             f"cannot be extended from {before} to {steps} steps, since its learning rate reaches zero first. "
-            "To go on from its saved weights, add init.dir=<that directory> and use another --out."
+            "To go on from its saved weights, add start_from.dir=<that directory> and use another --out."
         )
     for setting in manifest.settings:
         setting.values["steps"] = steps
@@ -115,9 +107,7 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
         setting = _describe(to_table(point), to_table(resolved), keys)
         other, _ = wanted.setdefault(digest(setting.values, ignore), (resolved, setting))
         if other != resolved:
-            raise InputError(
-                f"two different Python objects are both recorded as {setting.labels}. Name them.", "sweep"
-            )
+            raise InputError(f"two different Python objects are both recorded as {setting.labels}. Name them.", "sweep")
 
     known = {}
     for index, stored in enumerate(manifest.settings):
@@ -154,8 +144,7 @@ def _agreed(unresolved: Any, resolved: list[Any]) -> Any:
         isinstance(v, dict) and v.get("kind") == unresolved.get("kind") for v in resolved
     ):
         merged = {
-            name: _agreed(unresolved.get(name), [v.get(name) for v in resolved])
-            for name in unresolved | resolved[0]
+            name: _agreed(unresolved.get(name), [v.get(name) for v in resolved]) for name in unresolved | resolved[0]
         }
         return {name: value for name, value in merged.items() if value is not None}
     return unresolved
@@ -164,9 +153,7 @@ def _agreed(unresolved: Any, resolved: list[Any]) -> Any:
 def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
     """The contents of `config.toml`."""
     asked = to_table(base)
-    table = _agreed(asked, [setting.values for setting in manifest.settings]) | {
-        key: asked[key] for key in FREE_KEYS
-    }
+    table = _agreed(asked, [setting.values for setting in manifest.settings]) | {key: asked[key] for key in FREE_KEYS}
     table["seeds"] = list(dict.fromkeys(record.seed for record in manifest.runs))
     if manifest.keys:
         table["sweep"] = to_sweep([setting.point for setting in manifest.settings])

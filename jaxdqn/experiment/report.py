@@ -35,9 +35,7 @@ def report(
     loaded = (run if isinstance(run, Result) else load_result(run) for run in runs)
     results = list({(result.path.resolve(), tuple(result.runs)): result for result in loaded}.values())
     groups = comparison.groups_of(results)
-    name = re.sub(
-        r"[^\w.-]+", "-", "-vs-".join([metric, *(result.path.resolve().name for result in results[1:])])
-    )
+    name = re.sub(r"[^\w.-]+", "-", "-vs-".join([metric, *(result.path.resolve().name for result in results[1:])]))
     stem = Path(out).expanduser() if out else results[0].path / "figures" / name[:120]
     figures = draw_curves(groups, metric, stem.with_suffix("") if stem.suffix in (".png", ".pdf") else stem)
     return Report(

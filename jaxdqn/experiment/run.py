@@ -67,9 +67,7 @@ def run(
         RunError: Training failed. The same call resumes it.
         KeyboardInterrupt, SystemExit: Ctrl-C or SIGTERM came, and a checkpoint was saved.
     """
-    request = make_request(
-        config, {**(overrides or {}), **({} if steps is None else {"steps": steps})}, seeds, sweep
-    )
+    request = make_request(config, {**(overrides or {}), **({} if steps is None else {"steps": steps})}, seeds, sweep)
     cluster.join(cluster.Launch(coordinator, num_processes, process_id))
     forget_sources()
     display = Display(quiet or not cluster.is_leader())
@@ -79,9 +77,7 @@ def run(
 
     found: list[Admitted] = []
     cluster.together(
-        lambda: found.append(
-            admit(request, None if out is None else Path(out).expanduser(), allow_code_change)
-        )
+        lambda: found.append(admit(request, None if out is None else Path(out).expanduser(), allow_code_change))
     )
     (admitted,) = found
     programs = list(dict.fromkeys(admitted.programs.values()))
@@ -96,9 +92,7 @@ def run(
     return load_result(admitted.path, [run.number for run in admitted.programs])
 
 
-def _open(
-    admitted: Admitted, pending: list[Run], directory: Directory, checkpoints: Checkpoints
-) -> list[Saved]:
+def _open(admitted: Admitted, pending: list[Run], directory: Directory, checkpoints: Checkpoints) -> list[Saved]:
     """Records this start, and takes the tables back to the checkpoints that the runs go on from."""
     manifest = admitted.manifest
     if peek(admitted.path) != admitted.before:
@@ -116,8 +110,7 @@ def _open(
     directory.write_config(config_table(admitted.base, manifest))
     iterations = {run: one.iteration for one in reversed(saved) for run in one.runs}
     steps = {
-        run.number: iterations.get(run.number, 0) * admitted.programs[run].loop.steps_per_iteration
-        for run in pending
+        run.number: iterations.get(run.number, 0) * admitted.programs[run].loop.steps_per_iteration for run in pending
     }
     metrics = [name for program in dict.fromkeys(admitted.programs.values()) for name in columns(program)]
     directory.rewind_metrics(manifest, metrics, steps)
@@ -128,9 +121,7 @@ def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback]
     path, settings = admitted.path, admitted.base.checkpoint
     programs = list(dict.fromkeys(admitted.programs[run] for run in pending))
     limits = cluster.together(lambda: [dataclasses.astuple(plan.capacity(program)) for program in programs])
-    capacities = {
-        program: plan.Capacity(*min(hosts)) for program, *hosts in zip(programs, *limits, strict=True)
-    }
+    capacities = {program: plan.Capacity(*min(hosts)) for program, *hosts in zip(programs, *limits, strict=True)}
     checkpoints = Checkpoints(path, settings.keep, display.warn)
     with ExitStack() as stack:
         held: list[Directory] = []
@@ -143,16 +134,12 @@ def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback]
             return list(map(dataclasses.asdict, saved)), checkpoints.next_number
 
         listed, checkpoints.next_number = cluster.from_leader(open_directory)
-        sources = {
-            run: saved for saved in (Saved(**entry) for entry in reversed(listed)) for run in saved.runs
-        }
+        sources = {run: saved for saved in (Saved(**entry) for entry in reversed(listed)) for run in saved.runs}
         groups: dict[tuple[Program, int], list[Run]] = {}
         for run in pending:
             iteration = sources[run.number].iteration if run.number in sources else 0
             groups.setdefault((admitted.programs[run], iteration), []).append(run)
-        rounds = plan.make_rounds(
-            [(program, runs, capacities[program]) for (program, _), runs in groups.items()]
-        )
+        rounds = plan.make_rounds([(program, runs, capacities[program]) for (program, _), runs in groups.items()])
 
         resumed = sum(run.number in sources for run in pending)
         counts = f"{len(pending)} of {len(admitted.programs)} runs" + (
@@ -164,13 +151,10 @@ def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback]
         for note in admitted.notes:
             display.say(f"Recorded: {note}.")
         total = sum(
-            (p.loop.iterations - done) * p.loop.steps_per_iteration * len(runs)
-            for (p, done), runs in groups.items()
+            (p.loop.iterations - done) * p.loop.steps_per_iteration * len(runs) for (p, done), runs in groups.items()
         )
         directory = held[0] if held else None
-        driver = Driver(
-            path, directory, admitted.manifest, checkpoints, sources, settings.seconds, callbacks, display
-        )
+        driver = Driver(path, directory, admitted.manifest, checkpoints, sources, settings.seconds, callbacks, display)
         try:
             with display.training(total):
                 driver.train(rounds)

@@ -19,9 +19,7 @@ _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 class Spread:
     """`width` runs on each of `devices`. Every per-run array has a leading axis of `slots`."""
 
-    def __init__(
-        self, program: Program, devices: Sequence[Device], width: int, platform: str | None = None
-    ) -> None:
+    def __init__(self, program: Program, devices: Sequence[Device], width: int, platform: str | None = None) -> None:
         self.program, self.width, self.slots = program, width, width * len(devices)
         self.platform = platform or devices[0].platform
         self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), _RUNS)
@@ -40,7 +38,11 @@ class Spread:
         def stack(*arrays: np.ndarray) -> jax.Array:
             padded = [*arrays, *arrays[-1:] * (self.slots - len(arrays))]
             shape, dtype = (self.slots, *arrays[0].shape), arrays[0].dtype
-            return jax.make_array_from_callback(shape, self.sharding, lambda i: np.stack(padded[i[0]]), dtype)
+
+            def shard(index: Any) -> np.ndarray:
+                return np.stack(padded[index[0]])
+
+            return jax.make_array_from_callback(shape, self.sharding, shard, dtype)
 
         return jax.tree.map(stack, *runs)
 
@@ -52,12 +54,20 @@ class Spread:
             for shard in leaf.addressable_shards:
                 for slot, row in enumerate(np.array(shard.data), shard.index[0].start or 0):
                     found.setdefault(slot, []).append(row)
-        return {slot: structure.unflatten(rows) for slot, rows in sorted(found.items())}
+        return {slot: jax.tree.unflatten(structure, rows) for slot, rows in sorted(found.items())}
+
+    def to_sharded(self, array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+        """One array of a carry, as Orbax saves it."""
+        return array
+
+    def from_sharded(self, array: jax.Array) -> Any:
+        return array
 
     def trace(self, name: str) -> Any:
         """One of the program's functions, traced over all slots."""
         program, clock = self.program, np.int32(0)
-        weights = program.weights if program.settings.init.dir else None
+        weights = program.weights if program.settings.start_from.dir else None
+        function: Any
         function, per_run, shared = {
             "start": (program.start, (np.uint32(0), weights), ()),
             "restart": (program.restart, (program.shapes,), (clock,)),
@@ -71,19 +81,16 @@ class Spread:
         count = 1 + len(per_run)
 
         def on_device(*arguments: Any) -> Any:
-            one: Callable[..., Any] = lambda *own: function(*own, *arguments[count:])  # type: ignore[operator] # noqa: E731
+            def one(*own: Any) -> Any:
+                return function(*own, *arguments[count:])
+
             if self.width > 1:
                 return jax.vmap(one)(*arguments[:count])
-            # No vmap: it would let a run's bits depend on how it is batched.
-            return jax.tree.map(
-                lambda x: x[None], one(*jax.tree.map(lambda x: x.squeeze(0), arguments[:count]))
-            )
+            return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x.squeeze(0), arguments[:count])))
 
         on_device.__name__ = f"jaxdqn_{name}"
         specs = (_RUNS,) * count + (_SHARED,) * len(shared)
-        mapped = jax.shard_map(
-            on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False
-        )
+        mapped = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
         jitted = jax.jit(
             mapped, donate_argnums=(1,) if name in ("advance", "restart") else (), out_shardings=self.sharding
         )

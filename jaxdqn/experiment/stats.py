@@ -19,9 +19,7 @@ def iqm(scores: np.ndarray) -> np.ndarray:
     return np.sort(scores, axis=-1)[..., cut : scores.shape[-1] - cut].mean(axis=-1)
 
 
-def _bootstrap(
-    statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarray], resamples: int
-) -> Estimate:
+def _bootstrap(statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarray], resamples: int) -> Estimate:
     """Resamples each of `samples` on its own, along its last axis. With one seed there is no interval."""
     value = statistic(*samples)
     if min(sample.shape[-1] for sample in samples) < 2:

@@ -53,9 +53,7 @@ def expand(from_file: Any, given: Sweep | None, overridden: Collection[str]) -> 
         raise InputError("is both set and swept. Keep one.", both[0])
     outer: list[Point] = []
     for point in _points({} if from_file is None or isinstance(given, list | tuple) else from_file):
-        outer.append(
-            {key: value for key, value in point.items() if key not in swept and key not in overridden}
-        )
+        outer.append({key: value for key, value in point.items() if key not in swept and key not in overridden})
     outer = list({repr(point): point for point in outer}.values())
     return [{**a, **b} for a, b in itertools.islice(itertools.product(outer, inner), MAX_RUNS + 1)]
 

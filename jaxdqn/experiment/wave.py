@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxdqn.experiment.checkpoints import Checkpoints, Saved
@@ -54,16 +53,13 @@ class Wave:
             if self.settings.env.on_host and spread.is_local:
                 self.carry = spread["restart"](self.hyper, self.carry, np.int32(self.iteration))
         elif spread.is_local:
-            init, like = self.settings.init, self.program.weights
+            init, like = self.settings.start_from, self.program.weights
             starts = [
-                (np.uint32(run.seed), initial_weights(init, run.seed, like) if init.dir else None)
-                for run in self.runs
+                (np.uint32(run.seed), initial_weights(init, run.seed, like) if init.dir else None) for run in self.runs
             ]
             self.carry = spread["start"](self.hyper, *spread.place(starts))
         else:
-            self.carry = spread.place(
-                [[np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in self.program.shapes]]
-            )
+            self.carry = spread.place([[np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in self.program.shapes]])
         if spread.is_local:
             spread["advance"]  # so that compiling is not timed as training
 
@@ -135,22 +131,14 @@ class Wave:
         values = dict(zip([*program.tallied, *program.gauges], report[:-1].tolist(), strict=True))
         row: Row = {"run": self.numbers[slot], "step": self.step, "updates": self.updates}
         for name in [*program.played, *program.learned]:
-            count = values[
-                "episodes" if name in PER_EPISODE else LEARNS if name in program.learned else COLLECTS
-            ]
+            count = values["episodes" if name in PER_EPISODE else LEARNS if name in program.learned else COLLECTS]
             row[name] = _short(values[name] / count) if count else None
-        return (
-            row
-            | {"episodes": round(values["episodes"])}
-            | {name: _short(values[name]) for name in program.gauges}
-        )
+        return row | {"episodes": round(values["episodes"])} | {name: _short(values[name]) for name in program.gauges}
 
     def _evaluate(self) -> dict[int, Row]:
         if self._scores[0] != self.iteration:
             state = self.program.view(self.carry)
-            played = self.spread["evaluate"](
-                self.hyper, self.loop.policy(state), state.seed, np.int32(self.iteration)
-            )
+            played = self.spread["evaluate"](self.hyper, self.loop.policy(state), state.seed, np.int32(self.iteration))
             self._scores = (
                 self.iteration,
                 {
@@ -172,16 +160,12 @@ class Wave:
             return []
         results, scores = [], self._evaluate()
         for slot, weights in self._own(self.loop.policy(self.program.view(self.carry))).items():
-            save_policy(
-                directory, self.numbers[slot], self.runs[slot].settings.agent, self.loop.spec, weights
-            )
+            save_policy(directory, self.numbers[slot], self.runs[slot].settings.agent, self.loop.spec, weights)
             score, sound = scores[slot], np.isfinite(scores[slot]["eval_return"])
             status = "diverged" if not sound else "finished" if self.is_done else "stopped"
             result = {"run": self.numbers[slot], "status": status, "step": self.step, "updates": self.updates}
-            results.append(
-                result | {key: score[key] if sound else None for key in ("eval_return", "eval_cut")}
-            )
+            results.append(result | {key: score[key] if sound else None for key in ("eval_return", "eval_cut")})
         return results
 
     def save(self, checkpoints: Checkpoints) -> None:
-        checkpoints.save(self.spread, self.numbers, self.iteration, jax.block_until_ready(self.carry))
+        checkpoints.save(self.spread, self.numbers, self.iteration, self.carry)

@@ -65,9 +65,7 @@ class NoisyDense(nn.Module):
 
         def pair(name: str, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
             mean = self.param(name, lambda key: jax.random.uniform(key, shape, minval=-bound, maxval=bound))
-            return mean, self.param(
-                f"{name}_sigma", lambda _: jnp.full(shape, self.sigma * bound, jnp.float32)
-            )
+            return mean, self.param(f"{name}_sigma", lambda _: jnp.full(shape, self.sigma * bound, jnp.float32))
 
         (w, w_sigma), (b, b_sigma) = pair("kernel", (inputs, self.width)), pair("bias", (self.width,))
         x = x.astype(jnp.float32)
@@ -107,11 +105,7 @@ class Head(Part):
             for depth, width in enumerate(widths):
                 last = depth == len(self.hidden)
                 if self.noisy:
-                    key = (
-                        None
-                        if forward.key is None
-                        else jax.random.fold_in(forward.key, 1 + 2 * depth + index)
-                    )
+                    key = None if forward.key is None else jax.random.fold_in(forward.key, 1 + 2 * depth + index)
                     x = NoisyDense(width, self.noise_sigma)(x, key, per_row=forward.role == "act")
                 else:
                     x = forward.network.dense(x, width, output=last)
@@ -153,9 +147,7 @@ class Categorical(Head, kind="c51"):
 
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         logits = self.outputs(features, forward, self.atoms)
-        support = (
-            jnp.linspace(jnp.asarray(self.v_min), jnp.asarray(self.v_max), self.atoms) * forward.reward_scale
-        )
+        support = jnp.linspace(jnp.asarray(self.v_min), jnp.asarray(self.v_max), self.atoms) * forward.reward_scale
         return Prediction(jnp.sum(jax.nn.softmax(logits) * support, axis=-1), logits=logits, support=support)
 
 
@@ -187,9 +179,7 @@ class Implicit(Head, kind="iqn"):
     """N', the levels of the target network in the loss."""
 
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
-        count = {"online": self.online_samples, "target": self.target_samples}.get(
-            forward.role, self.act_samples
-        )
+        count = {"online": self.online_samples, "target": self.target_samples}.get(forward.role, self.act_samples)
         if forward.key is None:
             taus = _midpoints(len(features), count)
         else:

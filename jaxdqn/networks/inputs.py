@@ -4,17 +4,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdqn.spec import Leaf, PyTree, Spec
 
 VARIANCE_FLOOR = 1e-6
 CLIP = 10.0
+WIDEST_BOUNDS = 1000.0  # beyond this, a declared bound is a stand-in for infinity
+MOST_DEVIATIONS = 16.0  # loose bounds may shrink an input only this far
 
 
 class Moments(NamedTuple):
     mean: jax.Array  # shaped as the leaf
     variance: jax.Array
     batches: jax.Array  # [] float32, so it cannot overflow
+    middle: jax.Array  # of the declared bounds
+    radius: jax.Array  # half their width, or 0 where there are none
 
 
 Stats = dict[str, Moments]
@@ -27,11 +32,16 @@ def is_normalised(leaf: Leaf) -> bool:
 
 
 def init_stats(spec: Spec) -> Stats:
-    return {
-        str(i): Moments(jnp.zeros(leaf.shape), jnp.ones(leaf.shape), jnp.zeros(()))
-        for i, leaf in enumerate(spec.leaves)
-        if is_normalised(leaf)
-    }
+    boxes = [
+        ((low + high) / 2, (high - low) / 2) if max(-low, high) <= WIDEST_BOUNDS else (0, 0)
+        for low, high in spec.bounds * spec.frame_stack
+    ]
+
+    def start(leaf: Leaf) -> Moments:
+        box = np.array(boxes, np.float32).T if boxes else np.zeros((2, *leaf.shape), np.float32)
+        return Moments(jnp.zeros(leaf.shape), jnp.ones(leaf.shape), jnp.zeros(()), *map(jnp.asarray, box))
+
+    return {str(i): start(leaf) for i, leaf in enumerate(spec.leaves) if is_normalised(leaf)}
 
 
 def update_stats(stats: Stats, obs: PyTree) -> Stats:
@@ -41,10 +51,23 @@ def update_stats(stats: Stats, obs: PyTree) -> Stats:
         x, share = x.astype(jnp.float32), 1 / (old.batches + 1)
         shift = x.mean(0) - old.mean
         variance = (1 - share) * (old.variance + share * shift**2) + share * x.var(0)
-        return Moments(old.mean + share * shift, variance, old.batches + 1)
+        return old._replace(mean=old.mean + share * shift, variance=variance, batches=old.batches + 1)
 
     leaves = jax.tree.leaves(obs)
     return {name: fold(moments, leaves[int(name)]) for name, moments in stats.items()}
+
+
+def _normalise(x: jax.Array, moments: Moments) -> jax.Array:
+    """Maps declared bounds to ±1, and otherwise standardises.
+
+    Standardising a bounded input magnifies the little that an untrained agent has seen, and it then
+    explores no further: MountainCar is never solved that way.
+    """
+    mean, variance, _, middle, radius = moments
+    deviation = jnp.sqrt(jnp.maximum(variance, VARIANCE_FLOOR))
+    width = jnp.clip(radius, deviation, MOST_DEVIATIONS * deviation)
+    centre = jnp.where(radius > 0, jnp.clip(middle, mean - width, mean + width), mean)
+    return jnp.clip((x - centre) / width, -CLIP, CLIP)
 
 
 def scale(spec: Spec, stats: Stats, obs: PyTree) -> PyTree:
@@ -58,7 +81,6 @@ def scale(spec: Spec, stats: Stats, obs: PyTree) -> PyTree:
         elif leaf.dtype == "uint8":
             x = x * (1 / 255)
         elif str(i) in stats:
-            mean, variance, _ = stats[str(i)]
-            x = jnp.clip((x - mean) * jax.lax.rsqrt(jnp.maximum(variance, VARIANCE_FLOOR)), -CLIP, CLIP)
+            x = _normalise(x, stats[str(i)])
         scaled.append(x)
-    return structure.unflatten(scaled)
+    return jax.tree.unflatten(structure, scaled)

@@ -23,9 +23,7 @@ def _unfused(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Ar
     it for every element read. It drops optimization barriers before it fuses.
     """
     result = jax.eval_shape(function, x)
-    return lax.cond(
-        lax.optimization_barrier(True), function, lambda _: jnp.zeros(result.shape, result.dtype), x
-    )
+    return lax.cond(lax.optimization_barrier(True), function, lambda _: jnp.zeros(result.shape, result.dtype), x)
 
 
 @jax.custom_vjp
@@ -126,9 +124,7 @@ def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
     image, row, column, line = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(4))
     starts = ((image * height + row * stride + line) * width + column * stride) * channels
     axes = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
-    lines = lax.gather(
-        x.reshape(-1), starts.reshape(-1, 1), axes, (size * channels,), mode="promise_in_bounds"
-    )
+    lines = lax.gather(x.reshape(-1), starts.reshape(-1, 1), axes, (size * channels,), mode="promise_in_bounds")
     return lines.reshape(*shape[:3], -1)
 
 
@@ -162,9 +158,7 @@ def conv(x: jax.Array, w: jax.Array, stride: int, padding: Sequence[tuple[int, i
         x,
         w,
         cpu=lambda x, w: _valid_conv(jnp.pad(x, [(0, 0), *padding, (0, 0)]), w, stride),
-        default=lambda x, w: lax.conv_general_dilated(
-            x, w, (stride, stride), padding, dimension_numbers=_LAYOUT
-        ),
+        default=lambda x, w: lax.conv_general_dilated(x, w, (stride, stride), padding, dimension_numbers=_LAYOUT),
     )
 
 
@@ -172,6 +166,4 @@ def max_pool(x: jax.Array, size: int) -> jax.Array:
     """Pools [B, H, W, C] without overlap, dropping any remainder. Its gradient needs no scatter."""
     batch, height, width, channels = x.shape
     rows, columns = height // size, width // size
-    return (
-        x[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size, channels).max((2, 4))
-    )
+    return x[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size, channels).max((2, 4))

@@ -37,9 +37,7 @@ class Conv(_Affine):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = self._weights(self.size, self.size, x.shape[-1])
         if isinstance(self.padding, str):
-            pads = jax.lax.padtype_to_pads(
-                x.shape[1:3], kernel.shape[:2], (self.stride,) * 2, self.padding.upper()
-            )
+            pads = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], (self.stride,) * 2, self.padding.upper())
         else:
             pads = [(self.padding, self.padding)] * 2
         return kernels.add_bias(kernels.conv(x.astype(self.dtype), kernel, self.stride, pads), bias)

@@ -42,9 +42,7 @@ class QFunction:
         features = _Scope(name="torso")(self.network, x)
         rows, actions = len(jax.tree.leaves(x)[0]), self.spec.num_actions
         chex.assert_shape(features, (rows, None), custom_message="a network must return features [batch, F]")
-        values = _Scope(name="head")(
-            self.head, features, Pass(self.network, actions, self.reward_scale, role, key)
-        )
+        values = _Scope(name="head")(self.head, features, Pass(self.network, actions, self.reward_scale, role, key))
         chex.assert_shape(values.q, (rows, actions), custom_message="a head must return q [batch, actions]")
         return values
 
@@ -52,14 +50,10 @@ class QFunction:
         x = inputs.scale(self.spec, {}, self.spec.zeros(1))
         variables = _Scope().init(key, self._forward, x, "eval", None)
         if extra := sorted(variables.keys() - {"params"}):
-            raise InputError(
-                f"has state besides its parameters ({extra}), which is not supported.", "agent.network"
-            )
+            raise InputError(f"has state besides its parameters ({extra}), which is not supported.", "agent.network")
         return nn.unbox(variables["params"])
 
-    def __call__(
-        self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None
-    ) -> Prediction:
+    def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
         """Values, in scaled reward units, of raw observations [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
         values: Any = _Scope().apply({"params": weights.params}, self._forward, x, role, key)

@@ -38,7 +38,7 @@ class Network(Part):
         return {"kernel_init": kernel, "bias_init": init.constant(self.init_bias), "dtype": self.dtype}
 
     def dense(self, x: jax.Array, width: int, output: bool = False) -> jax.Array:
-        options = self._options() | ({"dtype": "float32"} if output else {})
+        options: dict[str, Any] = self._options() | ({"dtype": "float32"} if output else {})
         return layers.Dense(width, **options)(x)
 
     def activate(self, x: jax.Array) -> jax.Array:
@@ -92,18 +92,10 @@ class CNN(Network, kind="cnn"):
             if len(values) != len(self.channels):
                 reason = f"needs one entry for each of the {len(self.channels)} in `channels`."
                 raise bad_value(f"agent.network.{name}", list(values), reason)
-        for channels, size, stride, pool in zip(
-            self.channels, self.kernels, self.strides, pools, strict=True
-        ):
-            extra = (
-                {"valid": 0, "same": size - 1}[self.padding]
-                if isinstance(self.padding, str)
-                else 2 * self.padding
-            )
+        for channels, size, stride, pool in zip(self.channels, self.kernels, self.strides, pools, strict=True):
+            extra = {"valid": 0, "same": size - 1}[self.padding] if isinstance(self.padding, str) else 2 * self.padding
             if (min(x.shape[1:3]) + extra - size) // stride + 1 < pool:
-                reason = (
-                    f"nothing is left of a {x.shape[1]}×{x.shape[2]} image. Use smaller kernels or strides."
-                )
+                reason = f"nothing is left of a {x.shape[1]}×{x.shape[2]} image. Use smaller kernels or strides."
                 raise bad_value("agent.network.kernels", list(self.kernels), reason)
             conv = layers.Conv(channels, size=size, stride=stride, padding=self.padding, **self._options())
             x = self.activate(conv(x))
@@ -121,9 +113,7 @@ class Custom(Network, kind="custom"):
             from flax import nnx
 
             if isinstance(module, nnx.Module) or not callable(module):
-                reason = (
-                    "pass a Linen module, or an NNX class (not an instance: each seed needs its own weights)."
-                )
+                reason = "pass a Linen module, or an NNX class (not an instance: each seed needs its own weights)."
                 raise bad_value("agent.network", type(module).__name__, reason)
             is_nnx = isinstance(module, type) and issubclass(module, nnx.Module)
             module = nnx.bridge.to_linen(module) if is_nnx else module()

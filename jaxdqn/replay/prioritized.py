@@ -47,9 +47,7 @@ class Prioritized(Replay, kind="prioritized"):
     ) -> tuple[jax.Array, jax.Array]:
         share = (jnp.arange(size) + jax.random.uniform(key, (size,))) / size
         position, priority = sumtree.find(state.priorities.tree, share)
-        return position, (priority.min() / priority) ** self.beta(
-            jnp.asarray(ticks, jnp.float32) * spec.num_envs
-        )
+        return position, (priority.min() / priority) ** self.beta(jnp.asarray(ticks, jnp.float32) * spec.num_envs)
 
     def reprioritize(self, state: ReplayState, position: jax.Array, priority: jax.Array) -> ReplayState:
         tree, highest = state.priorities

@@ -41,20 +41,14 @@ class Replay(Part):
 
     def init(self, spec: Spec) -> ReplayState:
         store = self._store(spec)
-        return ReplayState(
-            jnp.zeros((self.length(spec) * spec.num_envs, 2 + store.width), jnp.uint32), store.init()
-        )
+        return ReplayState(jnp.zeros((self.length(spec) * spec.num_envs, 2 + store.width), jnp.uint32), store.init())
 
     def add(self, spec: Spec, state: ReplayState, step: Transition, tick: jax.Array) -> ReplayState:
         store, words = self._store(spec).add(state.store, step, tick)
         flags = step.action << 2 | step.terminated * _TERMINATED | step.truncated * _TRUNCATED
-        head = jnp.stack(
-            [lax.bitcast_convert_type(step.reward, jnp.uint32), flags.astype(jnp.uint32)], axis=1
-        )
+        head = jnp.stack([lax.bitcast_convert_type(step.reward, jnp.uint32), flags.astype(jnp.uint32)], axis=1)
         start = tick % self.length(spec) * spec.num_envs
-        rows = lax.dynamic_update_slice_in_dim(
-            state.rows, jnp.concatenate([head, *words], axis=1), start, axis=0
-        )
+        rows = lax.dynamic_update_slice_in_dim(state.rows, jnp.concatenate([head, *words], axis=1), start, axis=0)
         return state._replace(rows=rows, store=store)
 
     def cut(self, spec: Spec, state: ReplayState, ticks: jax.Array) -> ReplayState:

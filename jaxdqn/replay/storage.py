@@ -112,9 +112,7 @@ class Frames:
 
         def write(leaf: Leaf, frames: jax.Array, obs: jax.Array, next_obs: jax.Array) -> jax.Array:
             now, following = (x[..., -leaf.shape[-1] :] for x in (obs, next_obs))
-            now, following = (
-                pack(leaf, x) if leaf.dtype == "bool" else x.reshape(count, -1) for x in (now, following)
-            )
+            now, following = (pack(leaf, x) if leaf.dtype == "bool" else x.reshape(count, -1) for x in (now, following))
             frames = lax.dynamic_update_slice_in_dim(frames, now, tick % self._ring * count, axis=0)
             return frames.at[final].set(following, unique_indices=True, mode="promise_in_bounds")
 

@@ -9,28 +9,29 @@ from jaxdqn.replay.storage import take
 FAN = 16
 
 Tree = list[jax.Array]
-"""Levels from the leaves up, each [nodes, FAN] and padded with zeros. The last has one node."""
+"""Levels from the leaves up, each flat and padded with zeros to a multiple of FAN. The last has FAN entries."""
 
 
 def init(size: int) -> Tree:
     levels: Tree = []
     while not levels or size > 1:
         size = -(-size // FAN)
-        levels.append(jnp.zeros((size, FAN)))
+        levels.append(jnp.zeros(size * FAN))
     return levels
 
 
-def _set(level: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-    return level.reshape(-1).at[index].set(values, mode="promise_in_bounds").reshape(level.shape)
+def _children(level: jax.Array, parent: jax.Array) -> jax.Array:
+    """[B, FAN] the entries of `level` under each of `parent` [B]."""
+    axes = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+    return lax.gather(level, parent[:, None] * FAN, axes, (FAN,), mode="promise_in_bounds")
 
 
 def assign(tree: Tree, index: jax.Array, values: jax.Array) -> Tree:
     """Sets leaves [B]. An index that repeats takes its largest value, whatever the order of writes."""
-    cleared = _set(tree[0], index, jnp.zeros_like(values)).reshape(-1)
-    levels = [cleared.at[index].max(values, mode="promise_in_bounds").reshape(tree[0].shape)]
+    levels = [tree[0].at[index].set(0, mode="promise_in_bounds").at[index].max(values, mode="promise_in_bounds")]
     for level in tree[1:]:
         index = index // FAN
-        levels.append(_set(level, index, take(levels[-1], index).sum(-1)))
+        levels.append(level.at[index].set(_children(levels[-1], index).sum(-1), mode="promise_in_bounds"))
     return levels
 
 
@@ -38,25 +39,22 @@ def fill(tree: Tree, start: jax.Array, count: int, value: jax.Array) -> Tree:
     """Sets `count` leaves in a row to `value`, with one contiguous write a level."""
     levels, values = [], jnp.full(count, value)
     for level in tree:
-        level = lax.dynamic_update_slice_in_dim(level.reshape(-1), values, start, axis=0).reshape(level.shape)
-        levels.append(level)
-        nodes = min((len(values) + FAN - 2) // FAN + 1, len(level))
-        start = jnp.minimum(start // FAN, len(level) - nodes)
-        values = lax.dynamic_slice_in_dim(level, start, nodes).sum(-1)
+        levels.append(lax.dynamic_update_slice_in_dim(level, values, start, axis=0))
+        nodes = min((len(values) + FAN - 2) // FAN + 1, len(level) // FAN)
+        start = jnp.minimum(start // FAN, len(level) // FAN - nodes)
+        values = _children(levels[-1], start + jnp.arange(nodes)).sum(-1)
     return levels
 
 
 def find(tree: Tree, share: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The leaves [B] at which the cumulative sum passes `share` [B] of the total, and their values."""
     remaining, index = share * tree[-1].sum(), jnp.zeros(len(share), jnp.int32)
-    earlier = jnp.triu(jnp.ones((FAN, FAN)), 1)
+    earlier, rows = jnp.triu(jnp.ones((FAN, FAN)), 1), jnp.arange(len(share)) * FAN
     for level in reversed(tree):
-        children = take(level, index)
+        children = _children(level, index)
         starts = jnp.matmul(children, earlier, precision="highest")
         # The last child that starts early enough and is not empty: rounding can never pick an empty one.
-        child = jnp.max(
-            jnp.where((starts <= remaining[:, None]) & (children > 0), jnp.arange(FAN), 0), axis=-1
-        )
-        remaining = remaining - take(starts.reshape(-1), jnp.arange(len(share)) * FAN + child)
+        child = jnp.max(jnp.where((starts <= remaining[:, None]) & (children > 0), jnp.arange(FAN), 0), axis=-1)
+        remaining = remaining - take(starts.reshape(-1), rows + child)
         index = index * FAN + child
-    return index, take(tree[0].reshape(-1), index)
+    return index, take(children.reshape(-1), rows + child)

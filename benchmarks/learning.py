@@ -1,0 +1,135 @@
+"""`python -m benchmarks.learning`: trains the presets on fresh seeds, and writes each seed's final score.
+
+Training resumes from `runs/results`, so asking again only redraws the tables and plots.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+import numpy as np
+import pandas as pd
+
+import jaxdqn
+from jaxdqn.experiment import stats
+
+FIRST_SEED = 1000  # the presets were tuned on seeds below this
+CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
+GAMES = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
+EPISODES = 100
+
+
+def train(name: str, config: Any, seeds: int, **options: Any) -> Any:
+    overrides = {"eval.episodes": EPISODES, "eval.every_steps": "100%", "checkpoint.keep": 1} | options.pop(
+        "overrides", {}
+    )
+    seed_list = range(FIRST_SEED, FIRST_SEED + seeds)
+    return jaxdqn.run(config, seeds=seed_list, overrides=overrides, out=Path("runs/results") / name, **options)
+
+
+def scores(name: str, result: Any) -> pd.DataFrame:
+    envs = [result.manifest.settings[result.manifest.runs[run].setting].values["env"]["id"] for run in result.runs]
+    return result.summary.assign(config=name, env=envs)[["config", "env", "seed", "step", "status", "eval_return"]]
+
+
+def classic(out: Path) -> pd.DataFrame:
+    results = {name: train(name, name, 32) for name in CLASSIC}
+    results["defaults"] = train("defaults", jaxdqn.Trainer(steps=500_000), 32, sweep={"env.id": list(CLASSIC.values())})
+    jaxdqn.report(results["defaults"], out=out / "classic")
+    return pd.concat(scores(*item) for item in results.items())
+
+
+def family(out: Path) -> pd.DataFrame:
+    names = ("cartpole-iqn", "cartpole-rainbow", "cartpole-pqn", "cartpole-exponential", "cartpole-linear")
+    results = {name: train(name, name, 8) for name in names}
+    for name, change in {
+        "bfloat16": {"agent.network.dtype": "bfloat16"},
+        "host": {"env.id": "gymnasium:CartPole-v1"},
+    }.items():
+        results[f"cartpole ({name})"] = train(f"cartpole-{name}", "cartpole", 4, overrides=change)
+    return pd.concat(scores(*item) for item in results.items())
+
+
+def runner(out: Path) -> pd.DataFrame:
+    from jaxdqn.evaluation import evaluate
+    from jaxdqn.networks import Prediction
+
+    counts = {"runner": 3, "runner-onepool": 2, "runner-threepool": 2}
+    tables = [scores(name, train(name, name, seeds, overrides={"eval.episodes": 32})) for name, seeds in counts.items()]
+    env = jaxdqn.Env(id="Runner", num_envs=1000).resolve().build()
+    for name, (action, epsilon) in {"idle": (0, 0), "always jump": (1, 0), "random": (0, 1)}.items():
+        values = Prediction(jax.nn.one_hot(np.full(1000, action), 2))
+        played = evaluate(env, lambda _, values=values: values, jax.random.key(0), 2000, epsilon)
+        tables.append(pd.DataFrame([{"config": name, "env": "Runner", "eval_return": float(played.returns.mean())}]))
+    return pd.concat(tables)
+
+
+def in_original_minatar(
+    policy: Any, game: str, seed: int, epsilon: float = 0.01, max_steps: int = 20_000
+) -> dict[str, float]:
+    """Plays in the `minatar` package: six actions and sticky actions, which are its defaults."""
+    import minatar
+
+    rng = np.random.default_rng(seed)
+    envs = [minatar.Environment({"SpaceInvaders": "space_invaders"}.get(game, game.lower())) for _ in range(EPISODES)]
+    for env in envs:
+        env.seed(int(rng.integers(2**31)))
+        env.reset()
+    obs, returns, running = np.stack([env.state() for env in envs]), np.zeros(EPISODES), set(range(EPISODES))
+    for _ in range(max_steps):
+        actions = np.where(rng.random(EPISODES) < epsilon, rng.integers(6, size=EPISODES), policy.act(obs))
+        for index in sorted(running):
+            reward, done = envs[index].act(actions[index])
+            returns[index], obs[index] = returns[index] + reward, envs[index].state()
+            running -= {index} if done else set()
+        if not running:
+            break
+    return {"original_return": returns.mean(), "original_cut": len(running)}
+
+
+def _minatar(preset: str, games: tuple[str, ...], seeds: int, **overrides: Any) -> tuple[Any, pd.DataFrame]:
+    # Freeway's 2,500 steps are a rule of the game, not a cap.
+    limits = {game: 2500 if game == "Freeway" else 2**31 - 1 for game in games}
+    sweep = [{"env.id": f"{game}-MinAtar", "env.params.max_steps_in_episode": limit} for game, limit in limits.items()]
+    result = train(preset, preset, seeds, sweep=sweep, overrides=overrides)
+    table, load = scores(preset, result), functools.partial(jaxdqn.load_policy, result.path)
+    rows = zip(result.runs, table.env, table.seed, strict=True)
+    played = [in_original_minatar(load(run), env.removesuffix("-MinAtar"), seed) for run, env, seed in rows]
+    return result, table.join(pd.DataFrame(played))
+
+
+def minatar(out: Path) -> pd.DataFrame:
+    result, table = _minatar("minatar-pqn", GAMES, 3, name="minatar-pqn")
+    jaxdqn.report(result, out=out / "minatar")
+    return table
+
+
+def breakout(out: Path) -> pd.DataFrame:
+    return pd.concat(
+        _minatar(f"minatar-{name}", ("Breakout",), 2, steps=1_000_000)[1] for name in ("dqn", "iqn", "rainbow")
+    )
+
+
+SUITES = {suite.__name__: suite for suite in (classic, family, runner, minatar, breakout)}
+
+
+@click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
+@click.option("--out", type=click.Path(path_type=Path), default="benchmarks/out", show_default=True)
+def main(suites: tuple[str, ...], out: Path) -> None:
+    """Train each of SUITES, or all, and write OUT/SUITE.csv with its plot."""
+    out.mkdir(parents=True, exist_ok=True)
+    for name in suites or SUITES:
+        table = SUITES[name](out).convert_dtypes()
+        table.to_csv(out / f"{name}.csv", index=False, float_format="%.2f")
+        columns = [column for column in table if column.endswith("_return")]
+        summary = table.groupby(["config", "env"], sort=False)[columns]
+        click.echo(
+            summary.agg([("iqm", lambda x: stats.iqm(x.to_numpy(float))), "min", "max", "size"]).round(1).to_string()
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import rlax
+
+from jaxdqn import PQN, Trainer
+from jaxdqn.agents.pqn import lambda_returns
+from jaxdqn.spec import Transition
+from jaxdqn.trainer import Loop
+
+
+def test_lambda_returns_match_rlax_on_each_stretch_between_time_limits():
+    rng = np.random.default_rng(0)
+    reward, values = rng.normal(size=(2, 30, 1)).astype(np.float32)
+    terminated, truncated = (np.isin(np.arange(30), ticks)[:, None] for ticks in ([4, 19, 25], [9, 19]))
+    found = lambda_returns(Transition(None, None, reward, terminated, truncated, None), values, 0.9, 0.7)
+    for part in (slice(0, 10), slice(10, 20), slice(20, 30)):
+        expected = rlax.lambda_returns(reward[part, 0], jnp.float32(0.9) * ~terminated[part, 0], values[part, 0], 0.7)
+        np.testing.assert_allclose(found[part, 0], expected, atol=1e-5)
+
+
+def test_values_kept_from_acting_equal_those_of_the_true_successors():
+    trainer = Trainer({"id": "MountainCar-v0", "params": {"max_steps_in_episode": 5}}, agent=PQN(normalize_obs=False))
+    loop = Loop(trainer.resolve())
+
+    @jax.jit
+    def both():
+        state = loop.collect(loop.start(0), jnp.int32(0))[0].agent
+        direct = loop.agent.q_function(loop.spec)(state.online, state.memory.steps.next_obs.reshape(-1, 2))
+        return loop.agent.next_values(loop.spec, state).ravel(), direct.q.max(-1)
+
+    np.testing.assert_allclose(*both(), atol=1e-5)

@@ -1,0 +1,98 @@
+"""Real processes, meeting on loopback."""
+
+import ipaddress
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+import jaxdqn
+from jaxdqn.experiment import cluster
+from tests.helpers import committed, contents, finish, spawn, tiny, tiny_arguments, wait_for
+
+OFTEN = {"steps": 20_000, "log.every_steps": "5%", "checkpoint.seconds": 0}
+ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
+
+
+def hosts(arguments, extra=((), ())):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = "--coordinator", address, "--num-processes", 2, "--process-id"
+    return [spawn(*arguments, *own, *flags, index, env=os.environ | ONE_DEVICE) for index, own in enumerate(extra)]
+
+
+def wait_for_saves(count, processes):
+    def newest():
+        return max((int(path.name) for path in committed("out")), default=-1)
+
+    target = newest() + count
+    wait_for(lambda: newest() >= target, *processes)
+
+
+def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
+    arguments = [*tiny_arguments(OFTEN), "--seeds", 3, "--out", "out"]
+    for victim in (1, 0):
+        processes = hosts(arguments)
+        wait_for_saves(3, processes)
+        for process in processes:
+            for connection in psutil.Process(process.pid).net_connections():
+                address = ipaddress.ip_address(connection.laddr.ip)
+                assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
+        processes[victim].kill()
+        finish(processes[victim], -9)
+        assert "lost contact with another host" in finish(processes[1 - victim], 1)
+
+    alone = spawn(*arguments, env=os.environ | ONE_DEVICE)
+    wait_for_saves(3, [alone])
+    alone.terminate()
+    finish(alone, 143)
+
+    processes = hosts(arguments)
+    wait_for_saves(2, processes)
+    processes[1].send_signal(signal.SIGTERM)
+    assert ["same command again" in finish(process, 143) for process in processes] == [True, False]
+
+    assert ["Results are in" in finish(process) for process in hosts(arguments)] == [True, False]
+    tiny("whole", OFTEN | {"checkpoint.seconds": 1000}, seeds=3)
+    assert contents("out") == contents("whole")
+
+
+def test_groups_share_the_hosts():
+    sweep = {"agent.n_step": [5, 2]}
+    for process in hosts([*tiny_arguments(), "--sweep", "agent.n_step=5,2", "--out", "out"]):
+        finish(process)
+    tiny("whole", sweep=sweep)
+    assert contents("out") == contents("whole") and len(committed("out")) == 2
+
+
+def test_hosts_that_disagree_are_refused():
+    for process in hosts([*tiny_arguments(), "--out", "out"], extra=[[], ["agent.gamma=0.5"]]):
+        assert "agent.gamma: 0.99 and 0.5" in finish(process, 2)
+    assert not os.path.exists("out")
+
+
+@pytest.mark.parametrize(
+    ("variables", "launcher"),
+    [
+        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "KUBERNETES_SERVICE_HOST": "127.0.0.1"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, "slurm"),
+        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"}, "ompi"),
+    ],
+)
+def test_only_a_launcher_makes_a_cluster(variables, launcher, monkeypatch):
+    calls = []
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **options: calls.append(options))
+    monkeypatch.setattr(cluster.xla_bridge, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(cluster.devices, "configure", lambda *_: None)
+    cluster.join(cluster.Launch())
+    assert [call["cluster_detection_method"] for call in calls] == ([launcher] if launcher else [])
+
+
+def test_an_incomplete_launch_is_refused():
+    with pytest.raises(jaxdqn.InputError, match="--num-processes"):
+        tiny(coordinator="127.0.0.1:1")

@@ -1,0 +1,77 @@
+"""What the compiled loop holds."""
+
+import re
+
+import jax
+import pytest
+
+from jaxdqn.experiment.config import make_request
+from jaxdqn.experiment.devices import compiler_options
+from jaxdqn.experiment.presets import presets
+from jaxdqn.experiment.program import Program
+from jaxdqn.experiment.spread import Spread
+
+
+def traced(preset, changes, width, platform="cpu"):
+    program = Program(make_request(preset, changes).base.resolve())
+    return Spread(program, jax.devices()[:1], width, platform).trace("advance")
+
+
+@pytest.mark.parametrize(
+    ("changes", "width"),
+    [
+        ({}, 1),
+        ({"agent.replay": "prioritized"}, 3),
+        ({"agent.replay": "prioritized", "env.frame_stack": 2}, 1),
+    ],
+)
+def test_replay_is_updated_in_place(changes, width):
+    capacity = 2**22
+    lowered = traced("cartpole", changes | {"agent.replay.capacity": capacity}, width).lower()
+    memory = lowered.compile(compiler_options("cpu", runs_once=False)).memory_analysis()
+    # The smallest array that grows with capacity, but for the sum tree's upper levels, takes 4 bytes an entry.
+    assert memory.temp_size_in_bytes < capacity / 4 * width
+    assert memory.alias_size_in_bytes > 0.999 * memory.output_size_in_bytes > 8 * capacity
+
+
+def test_parts_that_are_off_cost_nothing():
+    program = Program(make_request("cartpole", {"agent.n_step": 1}).base.resolve())
+    spread = Spread(program, jax.devices()[:1], 1)
+    text = spread.trace("advance").lower().as_text()
+    assert not re.search("scatter|exponential|erf_inv|stablehlo.sort", text)
+    assert not [name for name in program.names if "priorities" in name or "sigma" in name]
+
+
+def loops(equations, depth=0):
+    """Every `while` (a loop with no fixed length) and `cond`, with how many such loops it is inside."""
+    for equation in equations:
+        name = equation.primitive.name
+        inner = list(jax.extend.core.jaxprs_in_params(equation.params))
+        if name == "cond" and equation.params.get("branches_platforms"):
+            inner = [
+                branch
+                for branch, names in zip(inner, equation.params["branches_platforms"], strict=True)
+                if names is None
+            ]
+        elif name in ("while", "cond"):
+            yield name, depth
+        for jaxpr in inner:
+            yield from loops(jaxpr.eqns, depth + (name == "while"))
+
+
+@pytest.mark.parametrize("preset", [name for name in presets() if name != "atari"])
+def test_the_loop_lowers_cleanly_for_cuda(preset):
+    trace = traced(preset, {}, 2, "gpu")
+    text = trace.lower(lowering_platforms=("cuda",)).as_text()
+    assert "callback" not in text
+    # A choice between platforms lowers to a `case` with one branch, which XLA inlines.
+    assert not [name for name, depth in loops(trace.jaxpr.eqns) if depth or name == "cond"]
+    assert ("stablehlo.convolution" in text) == preset.startswith(("minatar", "runner"))
+    assert "optimization_barrier" not in text  # every CPU kernel has one
+
+
+def test_atari_calls_the_host_once_a_step():
+    """JAX cannot lower a callback for a platform that is not there, so this preset is checked as a trace."""
+    jaxpr = traced("atari", {"agent.warmup_steps": 0}, 1).jaxpr
+    assert len(re.findall(r"io_callback\[", str(jaxpr))) == 1
+    assert not [name for name, depth in loops(jaxpr.eqns) if depth or name == "cond"]

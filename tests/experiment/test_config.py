@@ -1,0 +1,106 @@
+import tomllib
+from pathlib import Path
+
+import optax
+import pytest
+
+import jaxdqn
+from jaxdqn.experiment.config import make_request
+from jaxdqn.experiment.presets import presets
+from jaxdqn.experiment.sweep import to_sweep
+from tests.helpers import contents, tiny
+
+CLEAN = 'steps = 1000000\n[env]\nid = "CartPole-v1"\n[agent]\nlr = 1.0\n'
+
+
+def request(text, overrides=None, **options):
+    Path("config.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return make_request("config.toml", overrides or {}, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("1000000", "1e6").replace("1.0", "1"),
+        'steps = 1_000_000\nenv.id = "CartPole-v1"\n"agent.lr" = 1',
+    ],
+)
+def test_a_file_as_people_type_it(text):
+    assert request(text) == request(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("steps = 1,000", "line 1"),
+        ('env.id = "CartPole-v1"', "steps: needs a value"),
+    ],
+)
+def test_an_unreadable_file_names_the_cause(text, message):
+    with pytest.raises(jaxdqn.InputError, match=message):
+        request(text)
+
+
+def test_grids_lists_and_their_overrides():
+    grid = CLEAN + "[sweep]\nagent.gamma = [0.5, 0.9]\nagent.n_step = [1, 2]\n"
+    assert [tuple(p.values()) for p in request(grid).points] == [(0.5, 1), (0.5, 2), (0.9, 1), (0.9, 2)]
+    assert request(grid, {"agent.gamma": 0.1}).points == [{"agent.n_step": 1}, {"agent.n_step": 2}]
+    assert [tuple(p.values()) for p in request(grid, sweep={"agent.n_step": [7]}).points] == [
+        (0.5, 7),
+        (0.9, 7),
+    ]
+    listed = request(CLEAN + "[[sweep]]\nagent.gamma = 0.5\n[[sweep]]\nagent.n_step = 2\n").points
+    assert listed == [{"agent.gamma": 0.5}, {"agent.n_step": 2}] == to_sweep(listed)
+    assert to_sweep(request(grid).points) == {"agent.gamma": [0.5, 0.9], "agent.n_step": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"agent.learning_rate": 1}, {}, "agent.learning_rate = 1: unknown setting"),
+        ({"steps": 100}, {}, "no update would happen"),
+        ({"steps": 1e12}, {}, "below 2\\^31"),
+        ({"agent.replay.capacity": 4}, {}, "Use 20 or more"),
+        ({"agent.explorer.epsilon.end": 2}, {}, "agent.explorer.epsilon.end = 2.0"),
+        ({"agent.optimizer": "adamm"}, {}, "Did you mean 'adam'"),
+        ({"agent.optimizer": optax.adam(1e-3)}, {}, "would ignore `lr`"),
+        ({"agent.optimizer_options.epsilon": 1}, {}, "do not fit"),
+        ({"agent.network": "cnn"}, {}, r"\[H, W, C\]"),
+        ({"env.id": "Runner", "agent.replay.capacity": 5e8}, {}, r"needs about [\d,.]+ GB"),
+        ({"start_from.dir": "nowhere"}, {}, "not a run directory"),
+        ({}, {"seeds": 0}, "seeds = 0"),
+        ({}, {"seeds": 10**9}, "at most"),
+        ({}, {"sweep": {"agent.lr": []}}, "one or more"),
+        ({}, {"sweep": {"agent.lr": [1e-3, -1]}}, "agent.lr = -1"),
+        ({}, {"sweep": {"checkpoint.seconds": [1, 2]}}, "cannot be swept"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_compiled_or_written(changes, options, message, monkeypatch):
+    monkeypatch.setattr("jaxdqn.experiment.spread.Spread.prepare", None)
+    with pytest.raises(jaxdqn.InputError, match=message):
+        tiny("out", changes, **options)
+    assert not list(Path().iterdir())
+
+
+def test_config_toml_is_resolved_and_repeats_the_experiment():
+    sweep = [{"agent.lr": 0.01}, {"agent.gamma": 0.5, "agent.explorer.epsilon.end": 0.2}]
+    result = tiny("a", seeds=[3, 1], sweep=sweep)
+    config = tomllib.loads(Path("a/config.toml").read_text())
+    assert (config["seeds"], config["log"], config["agent"]["loss"]) == (
+        [3, 1],
+        {"every_steps": 200},
+        {"kind": "squared"},
+    )
+    assert list(result.summary["agent.gamma"]) == [0.99, 0.99, 0.5, 0.5]
+    jaxdqn.run("a/config.toml", out="b", quiet=True)
+    assert contents("a") == contents("b")
+
+
+def test_the_fixed_presets_exist():
+    fixed = "cartpole acrobot mountaincar cartpole-iqn cartpole-rainbow cartpole-pqn runner atari"
+    assert {
+        *fixed.split(),
+        *(f"minatar-{name}" for name in ("dqn", "iqn", "rainbow", "pqn")),
+    } <= presets().keys()

@@ -1,0 +1,74 @@
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from tensorboardX.proto.event_pb2 import Event
+
+import jaxdqn
+from jaxdqn.envs.render import renderer
+from jaxdqn.networks import inputs
+from jaxdqn.spec import Leaf, Spec
+from tests import toys
+from tests.helpers import tiny
+
+
+def test_a_policy_takes_raw_observations_and_answers_in_reward_units():
+    tiny(changes={"agent.reward_scale": 0.1})
+    obs = np.random.default_rng(0).normal(size=(5, 4)) * 0.1
+    with np.load("out/policies/0.npz", allow_pickle=False) as w:
+        stats = {"0": inputs.Moments(*(w[f"stats/0/{name}"] for name in inputs.Moments._fields))}
+        x = np.asarray(inputs.scale(Spec((Leaf((4,), "float32"),), 2), stats, obs))
+        assert stats["0"].batches == 500 and not np.allclose(x, obs)
+        x = x @ w["params/torso/Dense_0/kernel"] + w["params/torso/Dense_0/bias"]
+        x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+        x = np.maximum(x * w["params/torso/LayerNorm_0/scale"] + w["params/torso/LayerNorm_0/bias"], 0)
+        expected = (x @ w["params/head/Dense_0/kernel"] + w["params/head/Dense_0/bias"]) / 0.1
+    policy = jaxdqn.load_policy("out")
+    np.testing.assert_allclose(policy.q(obs.tolist()), expected, rtol=1e-4)
+    np.testing.assert_array_equal(jax.jit(policy.act)(obs), expected.argmax(1))
+    with pytest.raises(jaxdqn.InputError, match="batch of observations"):
+        policy.q(obs[0])
+    with pytest.raises(jaxdqn.InputError, match="runs 0 to 0"):
+        jaxdqn.load_policy("out", run=3)
+
+    played = Image.open(jaxdqn.play("out", epsilon=1)[0])
+    assert played.n_frames > 5 and played.size == (320, 240)
+
+
+def test_an_unnamed_network_is_asked_for_and_scores_match_closed_forms():
+    network = nn.Sequential([lambda x: x, nn.Dense(16), nn.relu])
+    agent = jaxdqn.DQN(network=network, gamma=0.8, n_step=1, explorer={"epsilon": 1})
+    # One step: action 0 pays 1 and action 1 pays 3.
+    env = toys.Tabular([[[0, 1], [0, 1]]], [[[0, 1], [0, 3]]])
+    result = jaxdqn.run(
+        jaxdqn.Trainer(env, agent=agent), steps=20_000, out="out", callbacks=[jaxdqn.TensorBoard("board")]
+    )
+    assert result.summary.eval_return[0] == 3
+    with pytest.raises(jaxdqn.InputError, match="agent.network: .*no importable name"):
+        jaxdqn.load_policy("out")
+    objects = {"agent.network": network, "env.id": env}
+    np.testing.assert_allclose(jaxdqn.load_policy("out", overrides=objects).q([[1]]), [[1, 3]], atol=0.02)
+    assert jaxdqn.score("out", episodes=4000, epsilon=0.5, overrides=objects).eval_return[0] == pytest.approx(
+        2.5, abs=0.05
+    )
+
+    (log,) = result.path.parent.glob("board/run-0/events*")
+    data, losses = log.read_bytes(), []
+    while data:  # each record is a length, its checksum, an event, and its checksum
+        size = int.from_bytes(data[:8], "little")
+        losses += [v.simple_value for v in Event.FromString(data[12 : 12 + size]).summary.value if v.tag == "loss"]
+        data = data[16 + size :]
+    np.testing.assert_allclose(losses, result.metrics.loss.dropna(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["MountainCar-v0", "Acrobot-v1", "Freeway-MinAtar", "Runner"])
+def test_pictures_follow_the_newest_frame(name):
+    spec = jaxdqn.Env(id=name, frame_stack=2).resolve().build().spec
+    (leaf,), render = spec.frame_leaves, renderer(name, spec)
+    dark, lit = (
+        np.zeros(leaf.shape, leaf.dtype),
+        np.full(leaf.shape, 99 if name == "Runner" else 0.3).astype(leaf.dtype),
+    )
+    a, b, c = (render([np.concatenate(frames, -1)]).tobytes() for frames in ((dark, dark), (lit, dark), (dark, lit)))
+    assert a == b != c

@@ -1,0 +1,104 @@
+import csv
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+from matplotlib.figure import Figure
+
+import jaxdqn
+from jaxdqn.experiment import comparison, stats
+from jaxdqn.experiment.directory import Directory
+from jaxdqn.experiment.manifest import Manifest, Record, Setting
+
+
+def write_run(path, scores):
+    """A run directory with the given final scores, by (environment, name), that grew linearly."""
+    manifest, directory = Manifest(keys=["env.id", "name"]), Directory(Path(path))
+    for (env, name), returns in scores.items():
+        point = {"env.id": env, "name": name}
+        values = {"name": name, "env": {"id": env}, "agent": {"loss": {"kind": "planted:loss"}}}
+        for seed, score in enumerate(returns):
+            status = "diverged" if score is None else "finished"
+            manifest.runs.append(Record(setting=len(manifest.settings), seed=seed, status=status, eval_return=score))
+        manifest.settings.append(Setting(point=point, labels=point, values=values))
+    directory.write_manifest(manifest)
+    directory.rewind_metrics(manifest, ["episode_return"], {})
+    for run, record in enumerate(manifest.runs):
+        rows = ({"step": step, "episode_return": (record.eval_return or 2) * step / 2} for step in (1, 2))
+        directory.append_metrics(manifest.identity(run) | row for row in rows)
+    directory.close()
+
+
+def test_statistics_match_scipy():
+    a, b = np.random.default_rng(0).integers(0, 20, size=(2, 41)).astype(float)
+    assert stats.pooled_iqm([a]).value == pytest.approx(scipy.stats.trim_mean(a, 0.25))
+    expected = scipy.stats.mannwhitneyu(a, b[:9]).statistic / (41 * 9)
+    assert stats.probability_of_improvement([a], [b[:9]]).value == pytest.approx(expected)
+
+
+def test_the_interval_covers_the_truth_about_95_percent_of_the_time():
+    _, low, high = stats.pooled_iqm([np.random.default_rng(0).normal(size=(600, 30))], resamples=400)
+    assert 0.91 < np.mean((low < 0) & (high > 0)) < 0.98
+
+
+def test_a_report_compares_directories_and_environments():
+    write_run("a", {("one", "x"): [10, 20, 30, 1000], ("two", "x"): [5, 5, 5, 5]})
+    write_run("b", {("one", "x"): [None, None, 15, 25], ("two", "x"): [1, 1, 1, 1]})
+    report = jaxdqn.report("a", "b")
+    assert list(report.scores.iqm) == [
+        25,
+        5,
+        (1 + 15) / 2,
+        1,
+    ]  # a diverged run counts as the lowest return seen, 1
+    assert list(report.scores.diverged) == [0, 0, 2, 0]
+    assert report.pairs.iloc[0][["setting", "beats", "probability"]].tolist() == [
+        "a x",
+        "b x",
+        (13 / 16 + 1) / 2,
+    ]
+    expected = scipy.stats.trim_mean([9 / 999, 19 / 999, 29 / 999, 1, 1, 1, 1, 1], 0.25)
+    assert report.aggregate.normalised_iqm[0] == pytest.approx(expected)
+    assert [path.read_bytes()[:4] for path in report.figures] == [b"\x89PNG", b"%PDF"]
+    with pytest.raises(jaxdqn.InputError, match="Did you mean 'episode_return'"):
+        jaxdqn.report("a", metric="return")
+
+
+def test_a_report_works_while_training_goes_on():
+    write_run("a", {("one", "x"): [2, 4, 6]})
+    manifest = json.loads(Path("a/manifest.json").read_text())
+    manifest["runs"][2] |= {"status": "pending", "eval_return": None}
+    Path("a/manifest.json").write_text(json.dumps(manifest))
+    Path("a/metrics.csv").write_text(Path("a/metrics.csv").read_text()[:-3])
+    assert jaxdqn.report("a").scores.iloc[0][["seeds", "unfinished", "iqm"]].tolist() == [2, 1, 3]
+    (curve,) = comparison.curves(comparison.groups_of([jaxdqn.load_result("a")]), "episode_return")
+    np.testing.assert_array_equal(curve, [[1, 2], [2, 4]])
+    Path("a/metrics.csv").unlink()
+    assert jaxdqn.report("a").figures[0].exists()
+
+
+def test_users_text_stays_text_and_nothing_is_imported(monkeypatch, capsys):
+    from jaxdqn import cli
+
+    names = ["=1+1", "_hidden", r"$\oops$", "[red]x[/blue]", "\x1b[2J"]
+    write_run("a", {("planted:env", name): [1, 2] for name in names})
+    Path("planted.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(Path.cwd())
+    legends, save = [], Figure.savefig
+
+    def spy(figure, *arguments, **options):
+        legends.append([text.get_text() for text in figure.legends[0].get_texts()])
+        save(figure, *arguments, **options)
+
+    monkeypatch.setattr(Figure, "savefig", spy)
+    monkeypatch.setattr(sys, "argv", ["jaxdqn", "report", "a"])
+    cli.main()
+    shown, output = [*names[:4], r"\x1b[2J"], capsys.readouterr().out
+    assert all(name in output for name in shown) and "\x1b" not in output
+    assert legends[0] == shown
+    for table in ("summary.csv", "metrics.csv"):
+        assert next(csv.DictReader(Path("a", table).read_text().splitlines()))["name"] == "'=1+1"
+    assert jaxdqn.load_result("a").metrics.name[0] == "=1+1"

@@ -1,0 +1,100 @@
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdqn
+
+ROOT = Path(__file__).parents[1]
+
+TINY = {
+    "steps": 2000,
+    "env.id": "CartPole-v1",
+    "env.num_envs": 4,
+    "agent.warmup_steps": 100,
+    "agent.batch_size": 16,
+    "agent.replay.capacity": 500,
+    "agent.network": "mlp",
+    "agent.network.hidden": [16],
+    "agent.max_grad_norm": 1.0,
+    "agent.lr_schedule": 1,
+    "eval.episodes": 2,
+    "eval.max_steps": 50,
+    "log.every_steps": "10%",
+}
+"""One small program that most tests share, so that it is compiled once."""
+
+
+def tiny(out="out", changes=None, **options):
+    overrides = {key: value for key, value in (TINY | (changes or {})).items() if key not in swept(options)}
+    return jaxdqn.run(jaxdqn.Trainer(), overrides=overrides, out=out, **{"quiet": True} | options)
+
+
+def swept(options):
+    sweep = options.get("sweep") or {}
+    return set(sweep) if isinstance(sweep, dict) else set().union(*sweep)
+
+
+def tiny_arguments(changes=None):
+    return [
+        "train",
+        "cartpole",
+        *(f"{key}={json.dumps(value)}" for key, value in (TINY | (changes or {})).items()),
+    ]
+
+
+def spawn(*arguments, **options):
+    command = [sys.executable, "-m", "jaxdqn", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def finish(process, status=0):
+    try:
+        output = process.communicate(timeout=240)[0]
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def wait_for(condition, *processes):
+    deadline = time.monotonic() + 200
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def committed(out):
+    return sorted(path.parent for path in Path(out).glob("checkpoints/*/index.json"))
+
+
+def policy_bits(out, run):
+    with np.load(Path(out) / "policies" / f"{run}.npz") as file:
+        return {name: file[name].tobytes() for name in file}
+
+
+def contents(out):
+    """Everything that an experiment yields."""
+    tables = {name: (Path(out) / name).read_text() for name in ("metrics.csv", "summary.csv")}
+    return tables | {run: policy_bits(out, run) for run in jaxdqn.load_result(out).runs}
+
+
+def stop_at(step):
+    return lambda rows: rows[0]["step"] >= step
+
+
+def train(trainer, seed=0):
+    """The final state and every iteration's metrics, through the pure core."""
+    return jax.jit(lambda: jax.lax.scan(trainer.step, trainer.init(seed), jnp.arange(trainer.iterations)))()
+
+
+def predict(trainer, state, obs):
+    trainer = trainer.resolve()
+    return jax.jit(trainer.agent.q_function(trainer.env.build().spec).__call__)(state.agent.online, obs)

@@ -1,0 +1,39 @@
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+from jaxdqn.networks import kernels, layers
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "shape"),
+    [
+        (layers.Conv(5, size=3), nn.Conv(5, (3, 3), padding="VALID"), (2, 7, 9, 3)),
+        (layers.Conv(4, size=4, stride=3), nn.Conv(4, (4, 4), 3, "VALID"), (3, 12, 11, 2)),
+        (layers.Conv(4, size=4, stride=2, padding="same"), nn.Conv(4, (4, 4), 2, "SAME"), (2, 9, 10, 1)),
+        (layers.Conv(4, size=8, stride=4, padding=2), nn.Conv(4, (8, 8), 4, 2), (1, 17, 16, 4)),
+        (layers.Dense(300), nn.Dense(300), (130, 256)),
+        (layers.Dense(3), nn.Dense(3), (5, 8, 40)),
+        (layers.LayerNorm(), nn.LayerNorm(), (3, 4, 4, 16)),
+    ],
+)
+def test_layers_have_the_parameters_outputs_and_gradients_of_flax(ours, theirs, shape):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=shape).astype(np.float32)
+    mine, shapes = (jax.eval_shape(layer.init, jax.random.key(0), x) for layer in (ours, theirs))
+    assert mine == shapes
+    params = jax.tree.map(lambda s: 0.2 * rng.normal(size=s.shape).astype(np.float32), shapes)
+    g = rng.normal(size=jax.eval_shape(theirs.apply, params, x).shape).astype(np.float32)
+
+    def outputs(layer):
+        y, back = jax.vjp(layer.apply, params, x)
+        return jax.tree.leaves((y, back(g)))
+
+    for a, b in zip(*jax.jit(lambda: (outputs(ours), outputs(theirs)))(), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+
+def test_max_pool_matches_flax():
+    x = np.random.default_rng(0).normal(size=(2, 5, 7, 3)).astype(np.float32)
+    np.testing.assert_array_equal(kernels.max_pool(x, 2), nn.max_pool(x, (2, 2), (2, 2)))

@@ -1,0 +1,60 @@
+"""Runs the examples of the README and the docs, with fewer steps and seeds."""
+
+import dataclasses
+import importlib
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxdqn import cli
+from jaxdqn.experiment.config import make_request
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples():
+    for page in PAGES:
+        for number, (language, text) in enumerate(re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)):
+            if language in ("python", "toml") or (language == "sh" and "jaxdqn train" in text):
+                yield pytest.param(language, text, id=f"{page.stem}-{number}")
+
+
+def shortened(*arguments):
+    request = make_request(*arguments)
+    base = request.base.update({"steps": 1200, "eval": {"every_steps": "100%", "max_steps": 20, "episodes": 2}})
+    return dataclasses.replace(request, base=base, seeds=request.seeds[:2], points=request.points[:2])
+
+
+@pytest.mark.parametrize(("language", "text"), list(examples()))
+def test_an_example_runs(language, text, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("jaxdqn.experiment.run"), "make_request", shortened)
+    monkeypatch.setattr(
+        "jaxdqn.experiment.spread.compiler_options", lambda *_, **__: {"xla_backend_optimization_level": 0}
+    )
+    path = Path("example")
+    path.write_text(text)
+    if language == "python":
+        runpy.run_path(str(path), run_name="__main__")
+    for command in (
+        re.findall(r"\bjaxdqn (\w.*)", text) if language == "sh" else ["train example"] * (language == "toml")
+    ):
+        monkeypatch.setattr(sys, "argv", ["jaxdqn", *shlex.split(command, comments=True)])
+        cli.main()
+    assert "scan" in text or all(
+        "finished" in table.read_text() for table in list(Path().rglob("summary.csv")) or [path]
+    )
+
+
+def test_the_settings_reference_is_current():
+    assert runpy.run_path(str(ROOT / "docs/generate_settings.py"))["page"]() == (ROOT / "docs/settings.md").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
+        assert (page.parent / target).exists(), target
