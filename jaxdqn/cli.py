@@ -43,6 +43,8 @@ def _pairs(arguments: Iterable[str], parse: Any = _value) -> dict[str, Any]:
         key, equals, text = argument.partition("=")
         if not (key.strip() and equals):
             raise InputError(f"expected KEY=VALUE, such as agent.lr=1e-3, not {argument!r}.")
+        if key.strip() in pairs and parse is _values:
+            raise InputError("is swept twice. List its values once, as KEY=V1,V2.", key.strip())
         pairs[key.strip()] = parse(text)
     return pairs
 

@@ -42,5 +42,7 @@ def name_of(thing: Any) -> str:
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
     if name and module != "__main__" and getattr(sys.modules.get(module or ""), name, None) is thing:
         return f"{module}:{name}"
+    if not name and type(thing).__repr__ is object.__repr__:
+        name = f"{type(thing).__module__}:{type(thing).__qualname__}"
     text = re.sub(r"\x1b\[[\d;]*m|# attributes| at 0x\w+", "", name or repr(thing))
     return f"{_UNNAMED}{' '.join(text.split())}>"

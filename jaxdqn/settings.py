@@ -9,7 +9,7 @@ import functools
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 import jax
@@ -113,6 +113,8 @@ class _Statics(dict):
 class Part:
     """Base of all settings. Subclass it with annotated fields, as you would write a dataclass."""
 
+    __slots__ = ("__dict__", "_given")  # the names that were set, as opposed to left at their defaults
+
     kind: ClassVar[str | None] = None
     kinds: ClassVar[dict[str, type[Any]]]
 
@@ -131,7 +133,7 @@ class Part:
     def _defaulted(cls) -> list[str]:
         return [name for name in fields(cls) if hasattr(cls, name)]
 
-    def _fill(self, values: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    def _fill(self, values: dict[str, Any], changes: Mapping[str, Any], given: Iterable[str] = ()) -> None:
         known = fields(type(self))
         for name, value in changes.items():
             if name not in known:
@@ -141,6 +143,14 @@ class Part:
         for name in known.keys() - values.keys():
             raise InputError("needs a value.", name)
         self.__dict__.update({name: values[name] for name in known})
+        object.__setattr__(self, "_given", {*given, *changes})
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were set, as opposed to left at their defaults."""
+        return {name: value for name, value in vars(self).items() if name in getattr(self, "_given", vars(self))}
+
+    def __reduce__(self) -> Any:
+        return functools.partial(type(self), **self.given()), ()
 
     def _suggest(self, name: str, values: dict[str, Any]) -> str:
         for path in flatten(to_table(values)):
@@ -154,8 +164,7 @@ class Part:
     def update(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes` made. Keys may be dotted paths, as in `{"agent.lr": 1e-3}`."""
         new = object.__new__(type(self))
-        nested = nest(changes)
-        new._fill(dict(vars(self)), nested)
+        new._fill(dict(vars(self)), nest(changes), self.given())
         return new
 
     def replace(self, **changes: Any) -> Self:
@@ -206,7 +215,7 @@ def _convert(field: _Field, value: Any, current: Any) -> Any:
     if isinstance(value, str) and value.lower() == "none" and type(None) in field.types:
         return None
     if isinstance(value, dict) and isinstance(current, dict):
-        value = {**current, **value}
+        value = {**current, **{name: None if isinstance(v, str) and v == "none" else v for name, v in value.items()}}
     if isinstance(value, bool) and field.types & {int, float} and bool not in field.types:
         raise bad_value("", value, "expected a number.")
     try:
@@ -239,7 +248,7 @@ def _build(family: type[Part], value: Any, current: Any, may_be_auto: bool) -> A
     # A change of kind keeps what was set on the old kind, where the new one has it too.
     if isinstance(current, Auto):
         return cls(**nest(changes, current.changes))
-    kept = {k: v for k, v in vars(current).items() if k in fields(cls) and v != getattr(type(current), k, None)}
+    kept = {name: value for name, value in current.given().items() if name in fields(cls)}
     return cls(**nest(changes, kept))
 
 
@@ -264,17 +273,17 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def to_table(value: Any) -> Any:
-    """`value` as plain TOML or JSON data, which `update` reads back."""
+def to_table(value: Any, only_given: bool = False) -> Any:
+    """`value` as plain TOML or JSON data, which `update` reads back. `only_given` leaves defaults out."""
     if isinstance(value, Part):
         kind = {"kind": value.kind or name_of(type(value))} if value.kinds else {}
-        return {**kind, **to_table(vars(value))}
+        return {**kind, **to_table(value.given() if only_given else vars(value), only_given)}
     if isinstance(value, Auto):
         return {"kind": "auto", **to_table(value.changes)}
     if isinstance(value, Fixed):
         return to_table(value.value)
     if isinstance(value, Mapping):
-        return {name: to_table(item) for name, item in value.items()}
+        return {name: to_table(item, only_given) for name, item in value.items()}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return value.tolist()
     if isinstance(value, list | tuple):

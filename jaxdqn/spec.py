@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -48,6 +48,11 @@ class Spec:
     def frame_leaves(self) -> tuple[Leaf, ...]:
         """The leaves of a single frame of the stack."""
         return tuple(x._replace(shape=(*x.shape[:-1], x.shape[-1] // self.frame_stack)) for x in self.leaves)
+
+    @property
+    def has_mask(self) -> bool:
+        obs = self.structure.unflatten(self.leaves)
+        return isinstance(obs, Mapping) and ACTION_MASK in obs
 
     def zeros(self, *batch: int) -> PyTree:
         return self.structure.unflatten([jnp.zeros(batch + x.shape, np.dtype(x.dtype)) for x in self.leaves])

@@ -42,11 +42,10 @@ class Trainer(Part):
     """Greedy evaluation."""
 
     def __init__(self, env: Any = None, *, num_envs: int | None = None, **settings: Any) -> None:
-        if env is not None:
-            settings["env"] = env if isinstance(env, Env | dict) else {"id": env}
-        super().__init__(**settings)
-        if num_envs is not None:
-            self._fill(dict(vars(self)), {"env": {"num_envs": num_envs}})
+        with under("env"):
+            env = env if isinstance(env, Env) else Env(**env) if isinstance(env, dict) else Env(id=env)
+            env = env if num_envs is None else env.replace(num_envs=num_envs)
+        super().__init__(env=env, **settings)
 
     def resolve(self) -> Self:
         """A copy with everything automatic settled, or an InputError if the settings cannot work."""

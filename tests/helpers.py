@@ -55,7 +55,7 @@ def spawn(*arguments, **options):
 
 def finish(process, status=0):
     try:
-        output = process.communicate(timeout=240)[0]
+        output = process.communicate(timeout=150)[0]
     finally:
         process.kill()
     assert process.returncode == status, output

@@ -24,6 +24,23 @@ from jaxdqn.schedules import Linear, Schedule
 from jaxdqn.settings import AUTO, Auto, Count, Fraction, Part, Positive, settle
 from jaxdqn.spec import Metrics, PyTree, Spec, Transition
 
+_RESERVED = (
+    "run",
+    "seed",
+    "name",
+    "steps",
+    "step",
+    "updates",
+    "episodes",
+    "episode_return",
+    "episode_length",
+    "loss",
+    "grad_norm",
+    "lr",
+    "epsilon",
+    "temperature",
+)
+
 
 class AgentState(NamedTuple):
     online: Weights
@@ -162,6 +179,9 @@ class Agent(Part):
         optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.gauges(spec, tick)["lr"])
         changes, optimizer_state = optimizer.update(grads, state.optimizer, params)
         state = state._replace(online=Weights(optax.apply_updates(params, changes), stats), optimizer=optimizer_state)
+        for name in metrics:
+            if name in _RESERVED or name.startswith(("eval_", "env/", "agent.", "env.")):
+                raise bad_value("agent.loss", name, "this metric's name is taken by a built-in column. Rename it.")
         means = {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
         for name in sorted(means.keys() & {"q_mean", "td_error"}):
             means[name] /= self.reward_scale

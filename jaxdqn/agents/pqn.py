@@ -61,7 +61,7 @@ class PQN(Agent, kind="pqn"):
             raise bad_value(
                 "loss",
                 getattr(agent.loss, "kind", None),
-                "PQN makes its own targets. Use 'squared' or 'huber'.",
+                "PQN makes its own targets. Use 'squared', 'huber', or a subclass of losses.Pointwise.",
             )
         return agent
 

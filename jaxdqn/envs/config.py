@@ -87,4 +87,6 @@ class Env(Part):
                 env = StickyActions(env, self.sticky_actions)
             if self.frame_skip > 1:
                 env = FrameSkip(env, self.frame_skip, self.skip_mode == "repeat")
+        if env.spec.has_mask and (self.sticky_actions or self.frame_skip > 1):
+            raise InputError("sticky actions and frame skip would play illegal actions here. Leave both off.")
         return FrameStack(env, self.frame_stack) if self.frame_stack > 1 else env

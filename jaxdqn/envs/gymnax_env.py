@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,14 @@ def _strong(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, jax.tree.map(jnp.asarray, tree))
 
 
+def _subspace(space: Any, entry: Any) -> Any:
+    """The part of a Dict or Tuple space at one step of a tree's path, or None if it is not declared."""
+    try:
+        return space.spaces[entry.key if hasattr(entry, "key") else entry.idx]
+    except (AttributeError, LookupError, TypeError):
+        return None
+
+
 class Gymnax:
     """What is known of an environment before its parameters are traced."""
 
@@ -47,9 +56,12 @@ class Gymnax:
         self.is_old_style = not self.is_builtin and self._is_old_style()
         self._specs: dict[str, Spec] = {}
 
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self.env), method, None) is not vars(Environment)[method]
+
     def _is_old_style(self) -> bool:
         """Whether one `done` flag stands for both termination and the time limit."""
-        if getattr(type(self.env), "is_terminal", Environment.is_terminal) is not Environment.is_terminal:
+        if self._overrides("is_terminal") and not self._overrides("step") and not self._overrides("is_truncated"):
             return True
 
         def first_step() -> Any:
@@ -66,6 +78,7 @@ class Gymnax:
         is_dataclass = dataclasses.is_dataclass(self.defaults)
         known = {field.name: field for field in dataclasses.fields(self.defaults)} if is_dataclass else {}
         defaults = {name: getattr(self.defaults, name) for name in known}
+        defaults |= {k: float(v) for k, v in defaults.items() if type(v) is int and known[k].type in (float, "float")}
         values: dict[str, Any] = {
             k: v for k, v in defaults.items() if isinstance(v, int | float) and k not in self.derived
         }
@@ -78,7 +91,12 @@ class Gymnax:
         for name, value in values.items():
             if name == _LIMIT or isinstance(value, tuple | str) or not known[name].metadata.get("pytree_node", True):
                 values[name] = Fixed(value)
-        return values
+        values |= {name: value for name, value in given.items() if isinstance(value, Fixed)}
+        # A parameter that moves the spaces, such as the size of a grid, cannot be traced.
+        changed = {k: Fixed(v) for k, v in values.items() if isinstance(v, int | float) and v != defaults[k]}
+        usual, actual = self.spec(values), self.spec(values | changed)
+        moving = {k: v for k, v in changed.items() if actual != usual and self.spec(values | {k: v}) != usual}
+        return values | (moving if self.spec(values | moving) == actual else changed)
 
     def _params(self, values: Mapping[str, Any]) -> Any:
         plain = {name: value.value if isinstance(value, Fixed) else value for name, value in values.items()}
@@ -99,8 +117,8 @@ class Gymnax:
             obs = jax.eval_shape(lambda: self.env.reset(jax.random.key(0), params)[0])
             if isinstance(obs, Mapping) and ACTION_MASK in obs and obs[ACTION_MASK].shape != (actions,):
                 raise InputError(f"gives an {ACTION_MASK} shaped {obs[ACTION_MASK].shape}, not ({actions},).", "id")
-            arrays, structure = jax.tree.flatten(obs)
-            leaves = tuple(self._leaf(x, space) for x in arrays)
+            paths, structure = jax.tree.flatten_with_path(obs)
+            leaves = tuple(self._leaf(x, functools.reduce(_subspace, path, space)) for path, x in paths)
             known = {
                 "time_limit": self._time_limit(params),
                 "structure": structure,
@@ -122,8 +140,7 @@ class Gymnax:
 
     def _time_limit(self, params: Any) -> int:
         """The parameter's limit, where nothing else can truncate an episode."""
-        cls = type(self.env)
-        standard = all(getattr(cls, name, None) is vars(Environment)[name] for name in ("step", "is_truncated"))
+        standard = not (self._overrides("step") or self._overrides("is_truncated"))
         return int(getattr(params, _LIMIT, 1)) if standard or self.is_builtin or self.is_old_style else 1
 
     def build(self, values: Mapping[str, Any], num_envs: int) -> "GymnaxEnv":

@@ -1,6 +1,7 @@
 """Pure wrappers over any `VectorEnv`."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,14 +51,17 @@ class FrameSkip(_Wrapper):
         return (inner, None), obs
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
-        def frame(carry: tuple[PyTree, TimeStep], key: jax.Array) -> tuple[PyTree, None]:
+        def frame(carry: tuple[PyTree, TimeStep], key: jax.Array) -> tuple[PyTree, Any]:
             inner, so_far = carry
             inner, step = self.env.step(key, inner, action if self.repeat else jnp.zeros_like(action))
-            return where(so_far.done, carry, (inner, step._replace(reward=so_far.reward + step.reward))), None
+            following = inner, step._replace(reward=so_far.reward + step.reward)
+            return where(so_far.done, carry, following), (~so_far.done, step.metrics)
 
         keys = jax.random.split(key, self.frames)
-        (inner, step), _ = jax.lax.scan(frame, self.env.step(keys[0], state[0], action), keys[1:])
-        return (inner, None), step
+        first = self.env.step(keys[0], state[0], action)
+        (inner, step), (played, later) = jax.lax.scan(frame, first, keys[1:])
+        sums = jax.tree.map(lambda x, rest: x + 1.0 * where(played, rest, 0 * rest).sum(0), first[1].metrics, later)
+        return (inner, None), step._replace(metrics=jax.tree.map(lambda x: (x.T / (1 + played.sum(0))).T, sums))
 
 
 class FrameStack(_Wrapper):

@@ -1,7 +1,6 @@
 """Finds the directory for a request, and checks it against what is there. Nothing here writes."""
 
 import dataclasses
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +35,12 @@ class _Programs(dict[Any, Program]):
         return self[structure]
 
 
-def _check_code(manifest: Manifest, programs: list[Program], allow_change: bool) -> list[str]:
+def _check_code(before: Manifest, manifest: Manifest, programs: dict[int, Program], allow_change: bool) -> list[str]:
+    """`programs` are by setting. An edit can change a program's key, so each setting remembers the one it had."""
     notes = []
-    for program in programs:
-        new = program.code
-        old = manifest.code.get(program.key, new)
+    for index, program in programs.items():
+        setting, new = manifest.settings[index], program.code
+        old = before.code.get(setting.code or program.key, new)
         upgraded = old.runtime != new.runtime
         if old.source != new.source if upgraded else old.program != new.program:
             if not allow_change:
@@ -51,17 +51,17 @@ def _check_code(manifest: Manifest, programs: list[Program], allow_change: bool)
             notes.append("went on with changed code")
         if upgraded:
             notes.append(f"went on after an upgrade from {old.runtime}")
-        manifest.code[program.key] = new
+        setting.code, manifest.code[program.key] = program.key, new
     return list(dict.fromkeys(notes))
 
 
 def _check_initial_weights(manifest: Manifest, programs: dict[Run, Program]) -> None:
     for run, program in programs.items():
-        record, init = manifest.runs[run.number], run.settings.start_from
-        if init.dir and (record.initial_weights is None or Path(init.dir).expanduser().exists()):
-            weights = fingerprint.of_arrays(initial_weights(init, run.seed, program.weights))
+        record, origin = manifest.runs[run.number], run.settings.start_from
+        if origin.dir and (record.initial_weights is None or Path(origin.dir).expanduser().exists()):
+            weights = fingerprint.of_arrays(initial_weights(origin, run.seed, program.weights))
             if record.initial_weights not in (None, weights):
-                raise Mismatch(f"began from other weights than {init.dir} holds now. Use another --out.")
+                raise Mismatch(f"began from other weights than {origin.dir} holds now. Use another --out.")
             record.initial_weights = weights
 
 
@@ -69,15 +69,14 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
     before = peek(path)
     manifest = before.model_copy(deep=True)
     base, runs = register(request, manifest)
-    by_setting = {id(run.settings): run.settings for run in runs}
-    found = {key: traced.of(settings) for key, settings in by_setting.items()}
-    checked = list(dict.fromkeys(found.values()))
-    if before.code and all(program.key not in before.code for program in checked):
+    by_setting = {manifest.runs[run.number].setting: run.settings for run in runs}
+    found = {index: traced.of(settings) for index, settings in by_setting.items()}
+    if before.code and not any(manifest.settings[i].code or p.key in before.code for i, p in found.items()):
         # Only new shapes were asked for, so an old one has to show whether the code is the same.
         old, lost = rebuild(base, request, before.settings[0])
-        checked += [] if lost else [traced.of(old)]
-    notes = _check_code(manifest, checked, allow_code_change)
-    programs = {run: found[id(run.settings)] for run in runs}
+        found |= {} if lost else {0: traced.of(old)}
+    notes = _check_code(before, manifest, found, allow_code_change)
+    programs = {run: found[manifest.runs[run.number].setting] for run in runs}
     _check_initial_weights(manifest, programs)
     return Admitted(path, before, manifest, base, programs, notes)
 
@@ -92,8 +91,9 @@ def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitt
             raise InputError(f"{out} {mismatch}") from None
     identity = digest(to_table(request.base) | {"swept": sorted(request.keys)}, ignore=request.keys)
     stem = f"{request.name}-{identity[:8]}"
-    paths = (Path("runs") / (stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
-    used = list(itertools.takewhile(Path.exists, paths))
+    suffixes = {path: path.name.removeprefix(stem).lstrip("-") or "1" for path in Path("runs").glob(f"{stem}*")}
+    numbers = {path: int(suffix) for path, suffix in suffixes.items() if suffix.isdecimal()}
+    used = sorted(numbers, key=numbers.__getitem__)
     for path in used:
         try:
             return _admit(request, path, traced, allow_code_change=False)
@@ -101,4 +101,4 @@ def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitt
             continue
     if used and allow_code_change:
         return admit(request, used[-1], allow_code_change)
-    return _admit(request, Path("runs") / (f"{stem}-{len(used) + 1}" if used else stem), traced, False)
+    return _admit(request, Path("runs") / (f"{stem}-{numbers[used[-1]] + 1}" if used else stem), traced, False)

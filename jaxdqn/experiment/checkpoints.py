@@ -8,7 +8,6 @@ import dataclasses
 import json
 import shutil
 import zlib
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +19,7 @@ from orbax.checkpoint import v1 as ocp
 from jaxdqn.errors import InputError
 from jaxdqn.experiment import cluster
 from jaxdqn.experiment.files import replacing
-from jaxdqn.experiment.program import Arrays
+from jaxdqn.experiment.program import TALLY, Arrays, Program
 from jaxdqn.experiment.spread import Spread
 
 _INDEX = "index.json"
@@ -32,13 +31,14 @@ class Saved:
     iteration: int
     runs: list[int]  # in the order of the arrays' leading axis, which may have spare slots after them
     slots: int
-    arrays: dict[str, str]  # each array's name, to its type and its shape for one run
+    arrays: dict[str, list[Any]]  # each array's name, to its type and its shape for one run
+    metrics: list[str]  # what the tally's entries are
 
 
-def _layout(spread: Spread) -> dict[str, str]:
+def _layout(program: Program) -> dict[str, list[Any]]:
     """Orbax cannot save an empty array, and would cast a changed type silently."""
-    pairs = zip(spread.program.names, spread.program.shapes, strict=True)
-    return {name: f"{like.dtype}{list(like.shape)}" for name, like in pairs if like.size}
+    pairs = zip(program.names, program.shapes, strict=True)
+    return {name: [like.dtype.name, list(like.shape)] for name, like in pairs if like.size}
 
 
 def _checksums(folder: Path) -> dict[str, int]:
@@ -55,38 +55,50 @@ def _checksums(folder: Path) -> dict[str, int]:
 class Checkpoints:
     def __init__(self, directory: Path, keep: int, warn: Callable[[str], None]) -> None:
         self.root, self.keep, self.warn = directory.resolve() / "checkpoints", keep, warn
-        self._saved: list[Saved] = []
+        self._saved: dict[int, list[Saved]] = {}  # of each run, oldest first
         self._writer, self._pending = ThreadPoolExecutor(1), list[Future]()
-        self.next_number = 0
+        self._next_number = 0
 
-    def survey(self, runs: Collection[int]) -> list[Saved]:
-        """Clears away unfinished saves, and returns sound checkpoints, newest first, that cover `runs`."""
+    def newest(self, run: int) -> Saved | None:
+        return self._saved[run][-1] if self._saved.get(run) else None
+
+    def _remember(self, saved: Saved) -> None:
+        for run in saved.runs:
+            self._saved.setdefault(run, []).append(saved)
+
+    def _forget(self, saved: Saved) -> None:
+        for run in saved.runs:
+            self._saved[run].remove(saved)
+
+    def listing(self) -> Any:
+        """What `survey` found, as plain data for the other processes to `adopt`."""
+        distinct = {saved.folder: saved for own in self._saved.values() for saved in own}
+        return self._next_number, [dataclasses.asdict(distinct[name]) for name in sorted(distinct, key=int)]
+
+    def adopt(self, listing: Any) -> None:
+        self._next_number, self._saved = listing[0], {}
+        for entry in listing[1]:
+            self._remember(Saved(**entry))
+
+    def survey(self, runs: Collection[int]) -> None:
+        """Clears away unfinished saves, and makes sure that the newest checkpoint of each of `runs` is sound."""
         folders = [path for path in self.root.glob("*") if path.name.partition(".")[0].isdigit()]
-        self.next_number = 1 + max((int(path.name.partition(".")[0]) for path in folders), default=-1)
+        self._next_number = 1 + max((int(path.name.partition(".")[0]) for path in folders), default=-1)
         indexes = {}
-        for folder in (path for path in folders if path.name.isdigit()):
+        for folder in sorted((path for path in folders if path.name.isdigit()), key=lambda path: int(path.name)):
             try:
                 index = json.loads((folder / _INDEX).read_bytes())
                 indexes[folder.name] = index.pop("checksums")
-                self._saved.append(Saved(folder.name, **index))
+                self._remember(Saved(folder.name, **index))
             except FileNotFoundError:
                 shutil.rmtree(folder)
             except (ValueError, KeyError, TypeError, AttributeError):
                 self._set_aside(folder)
-        chosen, wanted = [], set(runs)
-        for saved in self._newest_first():
-            if wanted.isdisjoint(saved.runs):
-                continue
-            if indexes[saved.folder].items() <= _checksums(self.root / saved.folder).items():
-                chosen.append(saved)
-                wanted -= set(saved.runs)
-            else:
-                self._saved.remove(saved)
-                self._set_aside(self.root / saved.folder)
-        return chosen
-
-    def _newest_first(self) -> list[Saved]:
-        return sorted(self._saved, key=lambda saved: (saved.iteration, int(saved.folder)), reverse=True)
+        for run in runs:
+            while (saved := self.newest(run)) and saved.folder in indexes:
+                if not indexes.pop(saved.folder).items() <= _checksums(self.root / saved.folder).items():
+                    self._forget(saved)
+                    self._set_aside(self.root / saved.folder)
 
     def _set_aside(self, folder: Path) -> None:
         self.warn(
@@ -97,10 +109,11 @@ class Checkpoints:
     def save(self, spread: Spread, runs: list[int], iteration: int, carry: Arrays) -> None:
         """Returns once the arrays are off the device. Every process must call this."""
         self.wait()
-        saved = Saved(f"{self.next_number:06}", iteration, runs, spread.slots, _layout(spread))
-        self.next_number += 1
-        named = zip(spread.program.names, carry, spread.program.shapes, strict=True)
-        arrays = {name: spread.to_sharded(x, like) for name, x, like in named if name in saved.arrays}
+        program = spread.program
+        saved = Saved(f"{self._next_number:06}", iteration, runs, spread.saved_slots, _layout(program), program.tallied)
+        self._next_number += 1
+        named = zip(program.names, carry, program.shapes, strict=True)
+        arrays: Any = {name: spread.to_sharded(x, like) for name, x, like in named if name in saved.arrays}
         try:
             finish = ocp.save_async(self.root / saved.folder / "state", arrays).result
         except Exception as error:  # Orbax and TensorStore report a full disk in several types
@@ -119,14 +132,12 @@ class Checkpoints:
                 json.dump({key: value for key, value in index.items() if key != "folder"}, file)
         except Exception as error:
             return self._failed(saved, error)
-        self._saved.append(saved)
-        newer: Counter[int] = Counter()
-        for old in self._newest_first():
-            if all(newer[run] >= self.keep for run in old.runs):
-                (self.root / old.folder / _INDEX).unlink()
-                shutil.rmtree(self.root / old.folder)
-                self._saved.remove(old)
-            newer.update(old.runs)
+        self._remember(saved)
+        for old in {old.folder: old for run in saved.runs for old in self._saved[run][: -self.keep]}.values():
+            if all(old not in self._saved[run][-self.keep :] for run in old.runs):
+                (self.root / old.folder / _INDEX).unlink(missing_ok=True)
+                shutil.rmtree(self.root / old.folder, ignore_errors=True)
+                self._forget(old)
 
     def _failed(self, saved: Saved, error: Exception) -> None:
         shutil.rmtree(self.root / saved.folder, ignore_errors=True)
@@ -136,31 +147,37 @@ class Checkpoints:
         while self._pending:
             self._pending.pop().result()
 
-    def load(self, spread: Spread, runs: Sequence[int], sources: dict[int, Saved]) -> Arrays:
-        """The carry of `runs`, which may have been saved in other waves, on other devices."""
-        program, layout = spread.program, _layout(spread)
-        likes = dict(zip(program.names, program.shapes, strict=True))
-        distinct = list({sources[run].folder: sources[run] for run in runs}.values())
-        for saved in distinct:
-            if changed := sorted(name for name, _ in saved.arrays.items() ^ layout.items()):
-                reason = f"its arrays differ from this code's ({', '.join(dict.fromkeys(changed[:4]))})"
-                raise InputError(f"cannot go on from {self.root / saved.folder}: {reason}. Use another --out.")
+    def check(self, saved: Saved, program: Program) -> None:
+        """Refuses a checkpoint that `program` cannot go on from."""
+        layout, folder = _layout(program), self.root / saved.folder
+        names = sorted((layout.keys() | saved.arrays.keys()) - set(TALLY))
+        if changed := [name for name in names if layout.get(name) != saved.arrays.get(name)]:
+            reason = f"its arrays differ from this code's ({', '.join(changed[:4])})"
+            raise InputError(f"cannot go on from {folder}: {reason}. Use another --out.")
+        if saved.iteration > program.loop.iterations:
+            reached = saved.iteration * program.loop.steps_per_iteration
+            raise InputError(f"{folder} is already at step {reached}. Ask for that many steps, or more.")
 
-        first = distinct[0]
-        if first.runs == list(runs) and first.slots == spread.slots and len(distinct) == 1:
-            arrays = ocp.load(
-                self.root / first.folder / "state", spread.abstract({name: likes[name] for name in layout})
-            )
-            arrays = {name: spread.from_sharded(array) for name, array in arrays.items()}
+    def load(self, spread: Spread, runs: Sequence[int], sources: dict[int, Saved]) -> Arrays:
+        """The carry of `runs`, which may have been saved on other devices. Every process must call this."""
+        program = spread.program
+        likes = dict(zip(program.names, program.shapes, strict=True))
+        first, *others = {sources[run].folder: sources[run] for run in runs}.values()
+        same = (first.runs, first.slots, first.metrics) == (list(runs), spread.slots, program.tallied)
+        if same and spread.slots == spread.saved_slots and not others:
+            loaded = ocp.load(self.root / first.folder / "state", spread.abstract({k: likes[k] for k in first.arrays}))
+            arrays = {name: spread.from_sharded(array) for name, array in loaded.items()}
         else:
             rows = {}
-            for saved in distinct:
-                empty = {name: np.empty((saved.slots, *likes[name].shape), likes[name].dtype) for name in layout}
+            for saved in (first, *others):
+                empty = {k: np.empty((saved.slots, *shape), dtype) for k, (dtype, shape) in saved.arrays.items()}
                 whole = ocp.load(self.root / saved.folder / "state", empty)
+                if saved.metrics != program.tallied:  # the sums of other metrics are of no use
+                    whole |= {name: np.zeros((saved.slots, *likes[name].shape), np.float32) for name in TALLY}
                 for slot, run in enumerate(saved.runs):
                     if run in runs and sources[run] is saved:
                         rows[run] = {name: array[slot] for name, array in whole.items()}
+            if not spread.is_local:
+                return [None] * len(likes)
             arrays = spread.place([rows[run] for run in runs])
-        return [
-            arrays[name] if name in layout else spread.place([np.empty(x.shape, x.dtype)]) for name, x in likes.items()
-        ]
+        return [arrays[k] if x.size else spread.place([np.empty(x.shape, x.dtype)]) for k, x in likes.items()]

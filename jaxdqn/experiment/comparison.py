@@ -1,6 +1,7 @@
 """Results arranged for comparison: each setting's seeds, on each environment."""
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -37,14 +38,15 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
         members: dict[int, list[int]] = {}
         for run in result.runs:
             members.setdefault(result.manifest.runs[run].setting, []).append(run)
-        for index, runs in members.items():
-            setting = result.manifest.settings[index]
-            swept = [
-                f"{key.removeprefix('agent.')}={value}" for key, value in setting.labels.items() if key != "env.id"
-            ]
-            swept = [setting.values["name"]] if setting.values["name"] else swept
+        settings = {index: result.manifest.settings[index] for index in members}
+        envs = {i: re.sub(r"^<python (.*)>$", r"\1", str(label(s.values["env"]["id"]))) for i, s in settings.items()}
+        uses = Counter((setting.values["name"], envs[index]) for index, setting in settings.items())
+        for index, setting in settings.items():
+            labels, given = setting.labels.items(), setting.values["name"]
+            swept = [f"{key.removeprefix('agent.')}={value}" for key, value in labels if key not in ("env.id", "name")]
+            swept = swept if not given else [given] if uses[given, envs[index]] == 1 else [given, *swept]
             parts = [name, *swept] if len(results) > 1 or not swept else swept
-            groups.append(Group(" ".join(parts), str(label(setting.values["env"]["id"])), result, runs))
+            groups.append(Group(" ".join(parts), envs[index], result, members[index]))
     return groups
 
 
@@ -57,22 +59,16 @@ def final_scores(groups: Sequence[Group]) -> list[np.ndarray]:
     return _floored(groups, scores)
 
 
-def _floored(
-    groups: Sequence[Group],
-    scores: list[np.ndarray],
-    metrics: Sequence[str] = ("eval_return", "episode_return"),
-) -> list[np.ndarray]:
-    floors: dict[str, float] = {}
-    for group, own in zip(groups, scores, strict=True):
-        if group.count("diverged"):
-            seen = [
-                g.result.metrics.reindex(columns=metrics)[g.result.metrics.run.isin(g.runs)]
-                for g in groups
-                if g.env == group.env and g.env not in floors
-            ]
-            floors.setdefault(group.env, pd.concat(seen).astype(float).min().min() if seen else np.nan)
-            own[np.isnan(own)] = floors[group.env]
-    return scores
+def _floored(groups: Sequence[Group], scores: list[np.ndarray]) -> list[np.ndarray]:
+    """Puts the lowest return logged on each environment in place of NaN."""
+
+    def lowest(group: Group) -> float:
+        rows = group.result.metrics.reindex(columns=["run", "eval_return", "episode_return"])
+        return rows[rows.run.isin(group.runs)].drop(columns="run").astype(float).min().min()
+
+    harmed = {group.env for group in groups if group.count("diverged")}
+    floors = {env: pd.Series([lowest(group) for group in groups if group.env == env]).min() for env in harmed}
+    return [np.where(np.isnan(own), floors.get(g.env, np.nan), own) for g, own in zip(groups, scores, strict=True)]
 
 
 def curves(groups: Sequence[Group], metric: str) -> list[pd.DataFrame]:
@@ -86,8 +82,8 @@ def curves(groups: Sequence[Group], metric: str) -> list[pd.DataFrame]:
         table = rows[rows.run.isin(group.runs)].pivot(index="step", columns="run", values=metric).astype(float)
         # While training goes on, a curve has the runs that are furthest along.
         reached = rows.groupby("run").step.max().reindex(table.columns)
-        table = table.loc[:, reached == reached.max()].dropna(how="all")
-        diverged = [run for run in table.columns if group.result.manifest.runs[run].status == "diverged"]
+        failed = np.array([group.result.manifest.runs[run].status == "diverged" for run in table.columns], bool)
+        table, diverged = table.loc[:, failed | (reached == reached.max())].dropna(how="all"), table.columns[failed]
         filled = table.ffill()
         filled[diverged] = table[diverged]
         tables.append(filled.dropna(subset=filled.columns.difference(diverged)))

@@ -62,12 +62,15 @@ class Directory:
             tomli_w.dump(table, file)
 
     def write_manifest(self, manifest: Manifest) -> None:
-        manifest.write(self.path)
+        """The summary goes first, so that it is never behind a manifest that says all is done."""
+        if not (self.path / manifests.NAME).exists():
+            manifest.write(self.path)  # a folder without one is taken for someone else's
         rows = [manifest.summary(run) for run in range(len(manifest.runs))]
         with replacing(self.path / "summary.csv") as file:
             csv.writer(file, lineterminator="\n").writerows(
                 map(cell, row) for row in [rows[0], *map(dict.values, rows)]
             )
+        manifest.write(self.path)
 
     def _stored_rows(self) -> tuple[list[str], Iterator[Row]]:
         reader = csv.DictReader(io.StringIO(read_metrics(self.path)))

@@ -60,6 +60,7 @@ class Driver:
     display: Display
     signal: int = 0
     stopped: bool = False
+    _results_due: float | None = None  # when the results not yet in the manifest's file should be written
 
     def train(self, rounds: list[list[Placement]]) -> None:
         devices = device_order()
@@ -83,6 +84,9 @@ class Driver:
                     if self.signal or self.stopped:
                         break
                 self.checkpoints.wait()
+                if self.directory:
+                    self.directory.rewind_metrics(self.manifest, (), {})  # sorts them
+                    self.directory.write_manifest(self.manifest)
         except jax.errors.JaxRuntimeError as error:
             reason = str(error).strip().splitlines()[-1]
             raise RunError(f"training failed: {reason}\nThe last checkpoint in {self.path} is whole.") from error
@@ -114,8 +118,13 @@ class Driver:
             for index, wave in enumerate(waves):
                 wave.set_pace(max(host["chunks"][index][1] for host in facts))
             rows = [row for host in facts for own, _ in host["chunks"] for row in own]
-            self.display.advance(sum(wave.step * len(wave.runs) for wave in waves) - before, rows)
-            self.stopped = bool(rows) and any(cluster.gather(self._log(rows)))
+            steps = sum(wave.step * len(wave.runs) for wave in waves) - before
+            self.display.advance(steps, rows)
+            # A restored wave repeats its last row, which must not stop it again.
+            self.stopped = bool(rows) and any(cluster.gather(self._log(rows))) and steps > 0
+            if self.directory and self._results_due and time.monotonic() > self._results_due:
+                self._results_due = None
+                self.directory.write_manifest(self.manifest)
             self.signal, due = max(host["signal"] for host in facts), any(host["due"] for host in facts)
 
             for wave in waves:
@@ -142,5 +151,5 @@ class Driver:
             for result in results:
                 run = result.pop("run")
                 self.manifest.runs[run] = self.manifest.runs[run].model_copy(update=result)
-        if self.directory:
-            self.directory.write_manifest(self.manifest)
+        # Rewriting takes longer the more runs there are, so it waits longer too. The final checkpoint covers a crash.
+        self._results_due = self._results_due or time.monotonic() + len(self.manifest.runs) / 1000

@@ -41,10 +41,8 @@ class Lanes(Spread):
     def fetch(self, tree: PyTree) -> dict[int, PyTree]:
         return {slot: self._single.fetch(_row(tree, slot))[0] for slot in self._local}
 
-    def to_sharded(self, rows: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
-        shards = [jax.device_put(rows[slot], device) for slot, device in self._local.items()]
-        shape = (self.slots, *like.shape)
-        return jax.make_array_from_single_device_arrays(shape, self.sharding, shards, dtype=like.dtype)
+    def _shards(self, rows: Any) -> list[jax.Array]:
+        return [jax.device_put(rows[slot], device) for slot, device in self._local.items()]
 
     def from_sharded(self, array: jax.Array) -> Any:
         shards = {shard.device: shard.data for shard in array.addressable_shards}

@@ -12,14 +12,18 @@ from jaxdqn.experiment.files import replacing
 
 FORMAT = 1
 NAME = "manifest.json"
+_KEEP_INFINITIES = pydantic.ConfigDict(ser_json_inf_nan="constants")
 
 
 class Setting(pydantic.BaseModel):
     """One point of the sweep."""
 
+    model_config = _KEEP_INFINITIES
+
     point: dict[str, Any]  # the swept keys' values
     labels: dict[str, Any]  # the same, as they appear in tables
     values: dict[str, Any]  # every resolved setting
+    code: str = ""  # its entry in the manifest's `code`
 
 
 class Record(pydantic.BaseModel):
@@ -48,6 +52,8 @@ class Code(pydantic.BaseModel):
 
 
 class Manifest(pydantic.BaseModel):
+    model_config = _KEEP_INFINITIES
+
     format: int = FORMAT
     keys: list[str] = []
     settings: list[Setting] = []

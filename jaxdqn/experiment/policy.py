@@ -70,22 +70,22 @@ def _runs_by_seed(directory: str, modified: int) -> dict[int, list[int]]:
     return found
 
 
-def initial_weights(init: StartFrom, seed: int, like: Weights) -> Weights:
-    """The weights that `init` names for a run with this seed, checked against the shapes of `like`."""
-    assert init.dir is not None
+def initial_weights(origin: StartFrom, seed: int, like: Weights) -> Weights:
+    """The weights that `origin` names for a run with this seed, checked against the shapes of `like`."""
+    assert origin.dir is not None
     with under("start_from"):
-        run = init.run
+        run = origin.run
         if run is None:
-            folder = Path(init.dir).expanduser().resolve()
+            folder = Path(origin.dir).expanduser().resolve()
             by_seed = _runs_by_seed(str(folder), folder.stat().st_mtime_ns if folder.exists() else 0)
             matches = [0] if list(by_seed.values()) == [[0]] else by_seed.get(seed, [])
             if len(matches) != 1:
-                raise InputError(f"needs a value, since {len(matches)} runs in {init.dir} have seed {seed}.", "run")
+                raise InputError(f"needs a value, since {len(matches)} runs in {origin.dir} have seed {seed}.", "run")
             run = matches[0]
-        weights = _read(init.dir, run)[1]
+        weights = _read(origin.dir, run)[1]
         if jax.tree.map(np.shape, weights) != jax.tree.map(lambda x: x.shape, like):
             reason = "has weights of other shapes. Use the same network, head, normalize_obs and observations."
-            raise bad_value("dir", init.dir, reason)
+            raise bad_value("dir", origin.dir, reason)
     return weights
 
 

@@ -24,6 +24,7 @@ from jaxdqn.trainer import Loop, TrainState
 
 Arrays = list[Any]
 
+TALLY = ("tally-total", "tally-error")
 COLLECTS, LEARNS = "#collects", "#learns"
 """Tallied beside the metrics, to count the iterations that each was summed over."""
 
@@ -116,7 +117,7 @@ class Program:
         paths = [
             jax.tree_util.keystr(p, simple=True, separator="-") for p, _ in jax.tree.leaves_with_path(self._typed_state)
         ]
-        self.names = [*paths, "tally-total", "tally-error"]
+        self.names = [*paths, *TALLY]
 
     def _bind(self, hyper: Arrays) -> Loop:
         return Loop(jax.tree.unflatten(jax.tree.structure(self.settings), hyper))

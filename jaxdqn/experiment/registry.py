@@ -11,7 +11,9 @@ from jaxdqn.experiment.config import FREE_KEYS, Experiment, Request
 from jaxdqn.experiment.manifest import Manifest, Record, Setting
 from jaxdqn.experiment.sweep import Point, to_sweep
 from jaxdqn.experiment.text import label
-from jaxdqn.settings import flatten, to_table
+from jaxdqn.settings import Part, flatten, to_table
+
+_ABSENT = "<absent>"
 
 
 class Mismatch(InputError):
@@ -41,15 +43,17 @@ def _at(table: Any, path: str) -> Any:
     return table
 
 
-def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> Setting:
-    """Keys that the point leaves out take the value that they resolved to."""
-    given = {key: point[key] if key in point else _at(values, key) for key in keys}
-    given = {key: value for key, value in given.items() if value is not None}
-    labels = {}
-    for key, value in given.items():
+def _describe(point: Point, values: dict[str, Any], keys: list[str], code: str = "") -> Setting:
+    """A key that the point leaves out takes the value that it resolved to."""
+    whole, labels = {}, {}
+    for key in keys:
         resolved = _at(values, key)
-        labels[key] = label(value if isinstance(resolved, dict | None) or isinstance(value, str) else resolved)
-    return Setting(point=given, labels=labels, values=values)
+        if key in point or not isinstance(resolved, dict | None):
+            whole[key] = value = point.get(key, resolved)
+            labels[key] = label(value if isinstance(resolved, dict | None) or isinstance(value, str) else resolved)
+        elif resolved:
+            labels[key] = resolved.get("kind")
+    return Setting(point=whole, labels=labels, values=values, code=code)
 
 
 def rebuild(base: Experiment, request: Request, stored: Setting) -> tuple[Experiment, list[str]]:
@@ -64,9 +68,8 @@ def rebuild(base: Experiment, request: Request, stored: Setting) -> tuple[Experi
     return base.update(point).resolve(), lost
 
 
-def _check_same(base: Experiment, request: Request, stored: Setting, ignore: list[str]) -> None:
-    rebuilt, lost = rebuild(base, request, stored)
-    old, new = (_without(table, [*FREE_KEYS, *ignore, *lost]) for table in (stored.values, to_table(rebuilt)))
+def _check_same(stored: Setting, rebuilt: Experiment, ignore: list[str]) -> None:
+    old, new = (_without(table, [*FREE_KEYS, *ignore]) for table in (stored.values, to_table(rebuilt)))
     # A key that only one side has either follows a change of kind, or came with a later release.
     own = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
     changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(own)
@@ -77,11 +80,13 @@ def _check_same(base: Experiment, request: Request, stored: Setting, ignore: lis
 
 def _extend(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
     before = manifest.settings[0].values["steps"]
-    if steps < before:
+    # An extension may be taken back, as long as no run has completed it.
+    completed = any(record.status == "finished" for record in manifest.runs)
+    if steps < before and (completed or steps < manifest.settings[0].values["horizon"]):
         raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another --out.")
     if steps == before:
         return
-    if any(run.agent.lr_schedule(max(before, 0.999 * steps)) <= 0 for run in runs):
+    if steps > before and any(run.agent.lr_schedule(max(before, 0.999 * steps)) <= 0 for run in runs):
         raise Mismatch(
             f"cannot be extended from {before} to {steps} steps, since its learning rate reaches zero first. "
             "To go on from its saved weights, add start_from.dir=<that directory> and use another --out."
@@ -113,11 +118,11 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     for index, stored in enumerate(manifest.settings):
         identity = digest(stored.values, ignore)
         if identity not in wanted:
-            _check_same(base, request, stored, ignore)
             rebuilt, lost = rebuild(base, request, stored)
+            _check_same(stored, rebuilt, [*ignore, *lost])
             identity = identity if lost else digest(to_table(rebuilt), ignore)
         known[identity] = index
-        manifest.settings[index] = _describe(stored.point, stored.values, keys)
+        manifest.settings[index] = _describe(stored.point, stored.values, keys, stored.code)
     if manifest.settings and ignore:
         _extend(manifest, [resolved for resolved, _ in wanted.values()], base.steps)
 
@@ -136,24 +141,25 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     return base, runs
 
 
-def _agreed(unresolved: Any, resolved: list[Any]) -> Any:
+def _agreed(asked: Any, resolved: list[Any]) -> Any:
     """The resolved value where every setting has the same one, and what was asked for elsewhere."""
     if all(value == resolved[0] for value in resolved):
         return resolved[0]
-    if isinstance(unresolved, dict) and all(
-        isinstance(v, dict) and v.get("kind") == unresolved.get("kind") for v in resolved
-    ):
+    table = to_table(asked)
+    if isinstance(table, dict) and all(isinstance(v, dict) and v.get("kind") == table.get("kind") for v in resolved):
+        own = vars(asked) if isinstance(asked, Part) else table
         merged = {
-            name: _agreed(unresolved.get(name), [v.get(name) for v in resolved]) for name in unresolved | resolved[0]
+            name: _agreed(own.get(name, _ABSENT), [v.get(name) for v in resolved]) for name in table | resolved[0]
         }
-        return {name: value for name, value in merged.items() if value is not None}
-    return unresolved
+        return {name: value for name, value in merged.items() if value != _ABSENT}
+    # Defaults stay unwritten, or they would carry over to the sweep's other kinds.
+    return to_table(asked, only_given=True)
 
 
 def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
     """The contents of `config.toml`."""
-    asked = to_table(base)
-    table = _agreed(asked, [setting.values for setting in manifest.settings]) | {key: asked[key] for key in FREE_KEYS}
+    table = _agreed(base, [setting.values for setting in manifest.settings])
+    table = table | {key: to_table(getattr(base, key)) for key in FREE_KEYS}
     table["seeds"] = list(dict.fromkeys(record.seed for record in manifest.runs))
     if manifest.keys:
         table["sweep"] = to_sweep([setting.point for setting in manifest.settings])

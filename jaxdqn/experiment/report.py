@@ -36,7 +36,8 @@ def report(
     results = list({(result.path.resolve(), tuple(result.runs)): result for result in loaded}.values())
     groups = comparison.groups_of(results)
     name = re.sub(r"[^\w.-]+", "-", "-vs-".join([metric, *(result.path.resolve().name for result in results[1:])]))
-    stem = Path(out).expanduser() if out else results[0].path / "figures" / name[:120]
+    stem = Path(out).expanduser() if out else results[0].path / "figures"
+    stem = stem / name[:120] if not out or stem.is_dir() else stem
     figures = draw_curves(groups, metric, stem.with_suffix("") if stem.suffix in (".png", ".pdf") else stem)
     return Report(
         comparison.score_table(groups),

@@ -16,7 +16,7 @@ from jaxdqn.envs.config import forget_sources
 from jaxdqn.errors import InputError, RunError
 from jaxdqn.experiment import cluster, devices, fingerprint, plan
 from jaxdqn.experiment.admission import Admitted, admit
-from jaxdqn.experiment.checkpoints import Checkpoints, Saved
+from jaxdqn.experiment.checkpoints import Checkpoints
 from jaxdqn.experiment.config import make_request
 from jaxdqn.experiment.directory import Directory, peek
 from jaxdqn.experiment.driver import Callback, Driver
@@ -92,12 +92,17 @@ def run(
     return load_result(admitted.path, [run.number for run in admitted.programs])
 
 
-def _open(admitted: Admitted, pending: list[Run], directory: Directory, checkpoints: Checkpoints) -> list[Saved]:
+def _open(admitted: Admitted, pending: list[Run], directory: Directory, checkpoints: Checkpoints) -> None:
     """Records this start, and takes the tables back to the checkpoints that the runs go on from."""
     manifest = admitted.manifest
     if peek(admitted.path) != admitted.before:
         raise InputError(f"{admitted.path} was just changed by another process. Run the command again.")
-    saved = checkpoints.survey([run.number for run in pending])
+    checkpoints.survey([run.number for run in pending])
+    resume_at = {run.number: 0 for run in pending}
+    for run in pending:
+        if saved := checkpoints.newest(run.number):
+            checkpoints.check(saved, admitted.programs[run])
+            resume_at[run.number] = saved.iteration * admitted.programs[run].loop.steps_per_iteration
     manifest.history.append(
         {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -108,13 +113,8 @@ def _open(admitted: Admitted, pending: list[Run], directory: Directory, checkpoi
     )
     directory.write_manifest(manifest)
     directory.write_config(config_table(admitted.base, manifest))
-    iterations = {run: one.iteration for one in reversed(saved) for run in one.runs}
-    steps = {
-        run.number: iterations.get(run.number, 0) * admitted.programs[run].loop.steps_per_iteration for run in pending
-    }
     metrics = [name for program in dict.fromkeys(admitted.programs.values()) for name in columns(program)]
-    directory.rewind_metrics(manifest, metrics, steps)
-    return saved
+    directory.rewind_metrics(manifest, metrics, resume_at)
 
 
 def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback], display: Display) -> None:
@@ -130,11 +130,11 @@ def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback]
 
         def open_directory() -> Any:
             held.append(stack.enter_context(closing(Directory(path))))
-            saved = _open(admitted, pending, held[0], checkpoints)
-            return list(map(dataclasses.asdict, saved)), checkpoints.next_number
+            _open(admitted, pending, held[0], checkpoints)
+            return checkpoints.listing()
 
-        listed, checkpoints.next_number = cluster.from_leader(open_directory)
-        sources = {run: saved for saved in (Saved(**entry) for entry in reversed(listed)) for run in saved.runs}
+        checkpoints.adopt(cluster.from_leader(open_directory))
+        sources = {run.number: saved for run in pending if (saved := checkpoints.newest(run.number))}
         groups: dict[tuple[Program, int], list[Run]] = {}
         for run in pending:
             iteration = sources[run.number].iteration if run.number in sources else 0
@@ -158,8 +158,6 @@ def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback]
         try:
             with display.training(total):
                 driver.train(rounds)
-            if directory and not driver.signal:
-                directory.rewind_metrics(admitted.manifest, (), {})
         except OSError as error:
             raise RunError(
                 f"cannot write to {path}: {error}. Make room, then run the same command to resume."

@@ -23,6 +23,11 @@ class Spread:
         self.program, self.width, self.slots = program, width, width * len(devices)
         self.platform = platform or devices[0].platform
         self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), _RUNS)
+        # Orbax needs every host in every save, so a host with no part in this wave holds spare slots there.
+        absent = set(range(jax.process_count())) - {device.process_index for device in devices}
+        self._spare = [jax.local_devices(host)[0] for host in sorted(absent)]
+        self._saving = NamedSharding(Mesh(np.array([*devices, *self._spare]), ("runs",)), _RUNS)
+        self.saved_slots = self.slots + width * len(absent)
         self.is_local = bool(self.sharding.addressable_devices)
         self.block = 1 if self.platform == "cpu" else max(1, 32 // program.loop.agent.updates())
         self._compiled: dict[str, Future] = {}
@@ -56,9 +61,15 @@ class Spread:
                     found.setdefault(slot, []).append(row)
         return {slot: jax.tree.unflatten(structure, rows) for slot, rows in sorted(found.items())}
 
+    def _shards(self, array: Any) -> list[jax.Array]:
+        return [shard.data for shard in array.addressable_shards]
+
     def to_sharded(self, array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
         """One array of a carry, as Orbax saves it."""
-        return array
+        spare = [device for device in self._spare if device in jax.local_devices()]
+        zeros = [jax.device_put(np.zeros((self.width, *like.shape), like.dtype), device) for device in spare]
+        shape = (self.saved_slots, *like.shape)
+        return jax.make_array_from_single_device_arrays(shape, self._saving, zeros or self._shards(array))
 
     def from_sharded(self, array: jax.Array) -> Any:
         return array

@@ -36,8 +36,8 @@ class Wave:
         self.loop, self.settings = spread.program.loop, spread.program.settings
         self.numbers = [run.number for run in runs]
         self.iteration, self.pace = 0, 1.0  # pace: the iterations that fit in a chunk
-        self.hyper = spread.place([hyperparameters(run.settings) for run in runs])
-        self.carry: Arrays = []
+        self.hyper = spread.place([hyperparameters(run.settings) for run in runs]) if spread.is_local else None
+        self.carry: Arrays = [None] * len(self.program.names)
         self._unreported = False
         self._finite: dict[int, bool] = {}
         self._scores: tuple[int, dict[int, Row]] = -1, {}
@@ -50,18 +50,16 @@ class Wave:
         if saved:
             self.carry = checkpoints.load(spread, self.numbers, sources)
             self.iteration, self._unreported = saved.iteration, True
-            if self.settings.env.on_host and spread.is_local:
-                self.carry = spread["restart"](self.hyper, self.carry, np.int32(self.iteration))
-        elif spread.is_local:
-            init, like = self.settings.start_from, self.program.weights
-            starts = [
-                (np.uint32(run.seed), initial_weights(init, run.seed, like) if init.dir else None) for run in self.runs
-            ]
+        if not spread.is_local:
+            return
+        if saved and self.settings.env.on_host:
+            self.carry = spread["restart"](self.hyper, self.carry, np.int32(self.iteration))
+        elif not saved:
+            origin, like = self.settings.start_from, self.program.weights
+            seeds = [run.seed for run in self.runs]
+            starts = [(np.uint32(seed), initial_weights(origin, seed, like) if origin.dir else None) for seed in seeds]
             self.carry = spread["start"](self.hyper, *spread.place(starts))
-        else:
-            self.carry = spread.place([[np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in self.program.shapes]])
-        if spread.is_local:
-            spread["advance"]  # so that compiling is not timed as training
+        spread["advance"]  # so that compiling is not timed as training
 
     @property
     def step(self) -> int:

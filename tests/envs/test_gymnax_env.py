@@ -3,6 +3,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
+from gymnax.environments import spaces
 from gymnax.wrappers import FlattenObservationWrapper
 
 from jaxdqn import Env, InputError, Trainer
@@ -119,9 +121,60 @@ def test_sticky_actions_repeat_the_last_one_taken():
         ({"id": "CartPole-v1", "options": {"size": 1}}, "do not fit"),
         ({"id": "gymnasium:Pendulum-v1"}, "discrete"),
         ({"id": "gymnasium:CartPol-v1"}, "CartPole"),
+        ({"id": toys.maze(masked=True), "sticky_actions": 0.1}, "illegal actions"),
         ({"id": "os:getcwd"}, "what gymnax.make returns"),
     ],
 )
 def test_bad_environments_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         Trainer(settings).resolve()
+
+
+@struct.dataclass
+class SizedParams(toys.Params):
+    size: int = 2
+    noise: float = 0
+
+
+class Sized(toys.Counter):
+    default_params = SizedParams()
+
+    def reset_env(self, key, params):
+        return {"place": jnp.int32(0)}, toys.State(0, jnp.int32(0))
+
+    def step_env(self, key, state, action, params):
+        return {"place": action}, state, 0.0, False, {}
+
+    def action_space(self, params):
+        return spaces.Discrete(params.size)
+
+    def observation_space(self, params):
+        return spaces.Dict({"place": spaces.Discrete(params.size)})
+
+
+def test_a_parameter_that_moves_the_spaces_is_static_and_the_others_stay_traced():
+    env = Env(id=Sized(), params={"size": 5, "noise": 0.25}).resolve()
+    spec = env.resolve().build().spec
+    assert (spec.num_actions, spec.leaves[0].categories) == (5, 5)
+    assert sorted(jax.tree.leaves(env)) == [0.0, 0.25]
+
+
+def test_an_is_terminal_helper_does_not_hide_the_environments_own_time_limit():
+    class HalfPorted(toys.Counter):
+        def is_terminal(self, state, params):
+            return False
+
+        def is_truncated(self, state, params):
+            return state.time >= 2
+
+    steps = rollout(Env(id=HalfPorted(), num_envs=1).resolve().build(), jnp.zeros((4, 1), int))
+    np.testing.assert_array_equal(steps.truncated[:, 0], [0, 1, 0, 1])
+
+
+def test_frame_skip_averages_metrics_over_the_frames_played():
+    class Timed(toys.Counter):
+        def step_env(self, key, state, action, params):
+            return *super().step_env(key, state, action, params)[:4], {"metrics": {"time": state.time}}
+
+    steps = rollout(Env(id=Timed(), num_envs=1, frame_skip=4).resolve().build(), jnp.zeros((2, 1), int))
+    np.testing.assert_array_equal(steps.metrics["time"][:, 0], [1.5, 4.5])

@@ -83,19 +83,19 @@ def test_stored_pong_matches_a_plain_emulator_loop():
             # Area averaging: both sides of the screen become a multiple of 84, then blocks are averaged.
             return screen.repeat(2, 0).repeat(21, 1).reshape(84, 5, 84, 40).mean((1, 3))
 
-        ends, age = 0, 0
+        ends, age, pooled = 0, 0, None
         for tick in range(ticks):
             if age == 0:
                 ale.reset_game()
                 frames = [shrink(ale.getScreenGrayscale())] * 4
             np.testing.assert_allclose(batch.obs[tick], np.stack(frames, -1), atol=1, err_msg=f"step {tick}")
-            reward, screens = 0, [ale.getScreenGrayscale()]
+            reward, screens = 0, []
             for _ in range(4):
                 reward += ale.act(ale.getMinimalActionSet()[batch.action[tick]])
                 screens.append(ale.getScreenGrayscale())
             # At its frame limit, ale-py stops before it reads the last screen, and pools the previous step's.
-            last = screens[0 if age + 1 == limit else -1]
-            frames, age = [*frames[1:], shrink(np.maximum(screens[-2], last))], age + 1
+            pooled = np.maximum(screens[-2], pooled if age + 1 == limit else screens[-1])
+            frames, age = [*frames[1:], shrink(pooled)], age + 1
             assert (batch.reward[tick], batch.discount[tick] == 0) == (reward, ale.game_over())
             if not ale.game_over():
                 np.testing.assert_allclose(batch.next_obs[tick], np.stack(frames, -1), atol=1, err_msg=f"step {tick}")

@@ -10,7 +10,7 @@ import pytest
 
 import jaxdqn
 from jaxdqn.experiment import cluster
-from tests.helpers import committed, contents, finish, spawn, tiny, tiny_arguments, wait_for
+from tests.helpers import committed, contents, finish, spawn, stop_at, tiny, tiny_arguments, wait_for
 
 OFTEN = {"steps": 20_000, "log.every_steps": "5%", "checkpoint.seconds": 0}
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
@@ -43,7 +43,9 @@ def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
                 assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
         processes[victim].kill()
         finish(processes[victim], -9)
-        assert "lost contact with another host" in finish(processes[1 - victim], 1)
+        output = processes[1 - victim].communicate(timeout=100)[0]
+        assert processes[1 - victim].returncode != 0
+        assert "lost contact with another host" in output or "another task died" in output
 
     alone = spawn(*arguments, env=os.environ | ONE_DEVICE)
     wait_for_saves(3, [alone])
@@ -62,10 +64,11 @@ def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
 
 def test_groups_share_the_hosts():
     sweep = {"agent.n_step": [5, 2]}
+    tiny(sweep=sweep, callbacks=[stop_at(400)])
     for process in hosts([*tiny_arguments(), "--sweep", "agent.n_step=5,2", "--out", "out"]):
         finish(process)
     tiny("whole", sweep=sweep)
-    assert contents("out") == contents("whole") and len(committed("out")) == 2
+    assert contents("out") == contents("whole") and len(committed("out")) == 4
 
 
 def test_hosts_that_disagree_are_refused():

@@ -1,12 +1,16 @@
+import json
 import tomllib
 from pathlib import Path
 
 import optax
 import pytest
+import tomli_w
 
 import jaxdqn
 from jaxdqn.experiment.config import make_request
+from jaxdqn.experiment.manifest import Manifest
 from jaxdqn.experiment.presets import presets
+from jaxdqn.experiment.registry import config_table, register
 from jaxdqn.experiment.sweep import to_sweep
 from tests.helpers import contents, tiny
 
@@ -104,3 +108,38 @@ def test_the_fixed_presets_exist():
         *fixed.split(),
         *(f"minatar-{name}" for name in ("dqn", "iqn", "rainbow", "pqn")),
     } <= presets().keys()
+
+
+@pytest.mark.parametrize(
+    ("changes", "sweep"),
+    [
+        ({"agent.lr": 3e-3}, {"agent": ["dqn", "pqn"]}),
+        ({}, [{"agent.n_step": 1}, {"agent.kind": "pqn"}]),
+        ({"agent.head.dueling": True}, {"agent.head.kind": ["c51", "iqn"], "agent.gamma": [0.5, 0.9]}),
+        ({"agent.network.hidden": 7}, {"env.id": ["CartPole-v1", "Breakout-MinAtar"], "steps": [2000, 4000]}),
+        (
+            {
+                "agent.optimizer": "sgd",
+                "agent.optimizer_options.momentum": None,
+                "env.params.x_threshold": float("inf"),
+            },
+            None,
+        ),
+    ],
+)
+def test_what_is_stored_reads_back_as_the_same_runs(changes, sweep):
+    manifest = Manifest()
+    base, runs = register(make_request("cartpole", changes, sweep=sweep), manifest)
+    stored = Manifest.model_validate(json.loads(manifest.model_dump_json()))
+    _, again = register(request(tomli_w.dumps(config_table(base, manifest))), stored)
+    assert [run.settings for run in again] == [run.settings for run in runs]
+    assert stored == manifest
+
+
+@pytest.mark.parametrize("name", ["episodes", "step", "loss"])
+def test_a_metric_cannot_take_a_built_in_columns_name(name):
+    def loss(nets, batch):
+        return nets.online(batch.obs).q[:, 0], batch.reward, {name: batch.reward}
+
+    with pytest.raises(jaxdqn.InputError, match="taken by a built-in column"):
+        tiny(changes={"agent.loss": loss})

@@ -216,3 +216,29 @@ def test_a_directory_of_format_1_opens_whole():
     manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(jaxdqn.InputError, match="Upgrade jaxdqn"):
         jaxdqn.load_policy("out")
+
+
+def test_an_edit_that_adds_a_setting_and_a_metric_is_seen_and_can_be_accepted():
+    class Mine(jaxdqn.losses.Squared):
+        pass
+
+    tiny(changes={"agent.loss": Mine()}, callbacks=[stop_at(400)])
+
+    class Mine(jaxdqn.losses.Squared):
+        weight: float = 2.0
+
+        def __call__(self, nets, batch):
+            loss, priority, metrics = super().__call__(nets, batch)
+            return self.weight * loss, priority, metrics | {"mine": self.weight}
+
+    with pytest.raises(jaxdqn.InputError, match="different code"):
+        tiny(changes={"agent.loss": Mine()})
+    assert tiny(changes={"agent.loss": Mine()}, allow_code_change=True).metrics.mine.iloc[-1] == 2
+
+
+def test_a_mistyped_extension_can_be_shortened_and_a_callback_cannot_block_for_ever():
+    tiny()
+    assert tiny(changes={"steps": 10**8}, callbacks=[stop_at(0)]).summary.step[0] == 2200
+    with pytest.raises(jaxdqn.InputError, match="already at step 2200"):
+        tiny(changes={"steps": 2100})
+    assert tiny(changes={"steps": 3000}).summary.status[0] == "finished"
