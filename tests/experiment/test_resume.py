@@ -208,7 +208,8 @@ def test_a_directory_of_format_1_opens_whole():
         jaxdqn.load_policy("out").q(expected["observations"]), expected["q"], rtol=1e-4, atol=1e-5
     )
     rows, seen = jaxdqn.load_result("out").metrics, []
-    result = jaxdqn.run("out/config.toml", out="out", callbacks=[seen.extend], allow_code_change=True)
+    # "Different code" here means that the traced loop changed: raise the version, so that users see an upgrade.
+    result = jaxdqn.run("out/config.toml", out="out", callbacks=[seen.extend])
     assert seen[0]["step"] == rows.step.max() and result.summary.status[0] == "finished"
     np.testing.assert_allclose(result.metrics.loss[: len(rows)], rows.loss)
 

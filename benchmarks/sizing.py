@@ -1,0 +1,15 @@
+"""`python -m benchmarks.sizing`: prints how many runs of each preset fit on a GPU, by the memory estimate."""
+
+from jaxdqn.experiment.config import make_request
+from jaxdqn.experiment.plan import run_bytes
+from jaxdqn.experiment.presets import presets
+from jaxdqn.experiment.program import Program
+
+USABLE = 0.75  # the share of a card that JAX takes by default
+
+if __name__ == "__main__":
+    print("| preset | MB a run | 16 GB | 24 GB | 80 GB |\n| --- | ---: | ---: | ---: | ---: |")
+    for name in presets():
+        needed = run_bytes(Program(make_request(name, {}).base.resolve()), "gpu")
+        counts = " | ".join(f"{int(USABLE * gigabytes * 1e9 // needed):,}" for gigabytes in (16, 24, 80))
+        print(f"| `{name}` | {needed / 1e6:,.1f} | {counts} |")
