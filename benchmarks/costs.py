@@ -45,7 +45,8 @@ def curves(repeats: int) -> dict[str, Any]:
     devices.configure()
     import jax
 
-    seeds = (1, 2, 4, 16) if jax.default_backend() == "cpu" else (1, 32, 1024)
+    _rate("wide", {"steps": 10_240})  # compiles the evaluation, which all of these share
+    seeds = (1, 2, 4, 8) if jax.default_backend() == "cpu" else (1, 32, 1024)
     return {
         "environments": {count: over_envs(count) for count in (1, 16, 128, 1024, 16_384)},
         "seeds": {count: _rate("sweep", {"seeds": count}) for count in seeds},
@@ -85,8 +86,8 @@ def variants(repeats: int) -> dict[str, Any]:
 
 def overhead(repeats: int) -> dict[str, Any]:
     """Default logging with a checkpoint every 5 s, sixty times the default rate, against two rows and none."""
-    bare = {"steps": 500_000, "log.every_steps": "50%", "checkpoint.seconds": 1e9}
-    cases = {"bare": bare, "logged": {"steps": 500_000, "checkpoint.seconds": 5}}
+    bare = {"steps": 300_000, "log.every_steps": "50%", "checkpoint.seconds": 1e9}
+    cases = {"bare": bare, "logged": {"steps": 300_000, "checkpoint.seconds": 5}}
     return _interleaved({name: functools.partial(_rate, "small", own) for name, own in cases.items()}, repeats)
 
 

@@ -108,7 +108,7 @@ def minatar(out: Path) -> pd.DataFrame:
 
 def breakout(out: Path) -> pd.DataFrame:
     return pd.concat(
-        _minatar(f"minatar-{name}", ("Breakout",), 2, steps=1_000_000)[1] for name in ("dqn", "iqn", "rainbow")
+        _minatar(f"minatar-{name}", ("Breakout",), 2, steps=500_000)[1] for name in ("dqn", "iqn", "rainbow")
     )
 
 

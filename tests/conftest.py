@@ -7,6 +7,8 @@ from hypothesis import settings
 
 ROOT = Path(__file__).parents[1]
 
+# The tests spend most of their time compiling, and this level takes a third less. Child processes inherit it.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=1"
 jax.config.update("jax_num_cpu_devices", 2)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
 settings.load_profile("seeded")
@@ -23,7 +25,6 @@ def _compilation_cache(tmp_path_factory):
         JAX_COMPILATION_CACHE_DIR=cache,
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
         PYTHONPATH=str(ROOT),
-        PYTHONDONTWRITEBYTECODE="1",
     )
 
 

@@ -28,7 +28,7 @@ class Result:
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each run and logging point, as in metrics.csv. Empty cells are NaN."""
-        rows = pd.read_csv(io.StringIO(self._csv or "run,step\n"), float_precision="round_trip", low_memory=False)
+        rows = pd.read_csv(io.StringIO(self._csv or "run,step\n"), low_memory=False)
         # The manifest has the swept values as they were, where the file has them made safe for spreadsheets.
         identities = pd.DataFrame(map(self.manifest.identity, self.runs))
         return identities.merge(rows[["run", *rows.columns[rows.columns.get_loc("step") :]]], on="run")

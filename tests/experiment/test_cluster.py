@@ -57,7 +57,8 @@ def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
     processes[1].send_signal(signal.SIGTERM)
     assert ["same command again" in finish(process, 143) for process in processes] == [True, False]
 
-    assert ["Results are in" in finish(process) for process in hosts(arguments)] == [True, False]
+    processes = hosts([*arguments, "checkpoint.seconds=1000"])
+    assert ["Results are in" in finish(process) for process in processes] == [True, False]
     tiny("whole", OFTEN | {"checkpoint.seconds": 1000}, seeds=3)
     assert contents("out") == contents("whole")
 
