@@ -41,11 +41,9 @@ def swept(options):
 
 
 def tiny_arguments(changes=None):
-    return [
-        "train",
-        "cartpole",
-        *(f"{key}={json.dumps(value)}" for key, value in (TINY | (changes or {})).items()),
-    ]
+    """The command line for what `tiny` trains."""
+    settings = {"agent.gamma": jaxdqn.DQN.gamma, "agent.reward_scale": 1} | TINY | (changes or {})
+    return ["train", "cartpole", *(f"{key}={json.dumps(value)}" for key, value in settings.items())]
 
 
 def spawn(*arguments, **options):
