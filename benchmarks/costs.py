@@ -81,6 +81,8 @@ def variants(repeats: int) -> dict[str, Any]:
     cases = {
         name: functools.partial(_rate, "small", own | {"steps": 20_000, "seeds": 2}) for name, own in changes.items()
     }
+    for case in cases.values():
+        case()  # these runs are short enough to end while their evaluation still compiles
     return _interleaved(cases, repeats)
 
 
@@ -117,7 +119,7 @@ def memory(repeats: int) -> dict[str, Any]:
         "agent.network.hidden": [1],
         "steps": 200_000,
     }
-    sizes = [large | {"agent.replay.capacity": size, "checkpoint.seconds": 1} for size in (2000, 200_000)]
+    sizes = [large | {"agent.replay.capacity": size, "checkpoint.seconds": 20} for size in (2000, 200_000)]
     short, long = (_fresh("_peak", often | {"steps": steps}) for steps in (200_000, 2_000_000))
     runtime, filled = (_fresh("_peak", changes) for changes in sizes)
     used, estimate = (filled[key] - runtime[key] for key in ("peak_mb", "estimate_mb"))
