@@ -48,6 +48,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes = figure.add_subplot(grid[index, 3:])
         axes.plot(list(map(int, points)), list(points.values()), "o-", color="#0072b2", markersize=4)
         axes.set(xscale="log", xlabel=name, ylabel="steps/s", ylim=(0, 1.15 * max(points.values())))
+        axes.set_xticks(list(map(int, points)), [f"{int(x):,}" for x in points])
+        axes.minorticks_off()
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
