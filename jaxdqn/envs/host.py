@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import importlib.util
 import itertools
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -17,6 +18,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 
 from jaxdqn.envs.base import TimeStep
 from jaxdqn.errors import InputError, bad_value
@@ -30,6 +32,28 @@ _handles = itertools.count()
 def close_all() -> None:
     while _open:
         _open.popitem()[1].close()
+
+
+def _call_host(fill: Callable[..., None], shapes: list[jax.ShapeDtypeStruct], message: jax.Array) -> list[jax.Array]:
+    """Calls `fill(message, *outputs)` on the host. A CPU lends its own buffers, which saves 0.1 ms a call."""
+
+    def in_place(_: Any, outputs: Any, message: Any) -> None:
+        try:
+            fill(np.asarray(message), *map(np.asarray, outputs))
+        except Exception:
+            logging.getLogger(__name__).exception("The environment raised an error.")
+            raise
+
+    def copying(message: Any) -> list[np.ndarray]:
+        outputs = [np.empty(like.shape, like.dtype) for like in shapes]
+        fill(np.asarray(message), *outputs)
+        return outputs
+
+    return jax.lax.platform_dependent(
+        message,
+        cpu=buffer_callback(in_place, shapes, has_side_effect=True, vmap_method="sequential"),
+        default=functools.partial(io_callback, copying, shapes),
+    )
 
 
 class _Frames(gymnasium.Wrapper):
@@ -150,15 +174,15 @@ class HostEnv:
         chosen: Any = np.asarray(seeds) if self.source.is_atari else np.asarray(seeds).tolist()
         return np.int32(handle), self._arrays(envs.reset(seed=chosen)[0])
 
-    def _step(self, message: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _step(self, message: np.ndarray, outcome: np.ndarray, *both: np.ndarray) -> None:
         """`message` is the handle and then the actions. Each array that crosses costs time, so few do."""
-        message = np.asarray(message)
         obs, reward, terminated, truncated, info = _open[int(message[0])].step(message[1:])
-        both = [np.stack([x, x]) for x in self._arrays(obs)]
+        outcome[:3], outcome[3] = (reward, terminated, truncated), message[0]
+        for array, x in zip(both, self._arrays(obs), strict=True):
+            array[:] = x
         for env in np.flatnonzero(terminated | truncated):
             for array, final in zip(both, self._arrays(info["final_obs"][env]), strict=True):
                 array[1, env] = final[0]
-        return np.array([reward, terminated, truncated, np.full(len(reward), message[0])], np.float32), both
 
     def _shapes(self, *batch: int) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(batch + leaf.shape, leaf.dtype) for leaf in self.spec.leaves]
@@ -171,8 +195,8 @@ class HostEnv:
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         # Calls stay in order because each takes the handle that the last one returned.
-        shapes = jax.ShapeDtypeStruct((4, len(action)), np.float32), self._shapes(2, len(action))
-        (reward, terminated, truncated, handle), both = io_callback(self._step, shapes, jax.numpy.append(state, action))
+        shapes = [jax.ShapeDtypeStruct((4, len(action)), np.float32), *self._shapes(2, len(action))]
+        (reward, terminated, truncated, handle), *both = _call_host(self._step, shapes, jax.numpy.append(state, action))
         obs, final = (self.spec.structure.unflatten([x[i] for x in both]) for i in (0, 1))
         return handle[0].astype(np.int32), TimeStep(obs, reward, terminated > 0, truncated > 0, final, {})
 

@@ -158,11 +158,11 @@ class Checkpoints:
             reached = saved.iteration * program.loop.steps_per_iteration
             raise InputError(f"{folder} is already at step {reached}. Ask for that many steps, or more.")
 
-    def load(self, spread: Spread, runs: Sequence[int], sources: dict[int, Saved]) -> Arrays:
-        """The carry of `runs`, which may have been saved on other devices. Every process must call this."""
-        program = spread.program
+    def load(self, spread: Spread, runs: Sequence[int]) -> Arrays:
+        """The newest carry of `runs`, which may have been saved on other devices. Every process must call this."""
+        program, sources = spread.program, {run: self._saved[run][-1] for run in runs}
         likes = dict(zip(program.names, program.shapes, strict=True))
-        first, *others = {sources[run].folder: sources[run] for run in runs}.values()
+        first, *others = {saved.folder: saved for saved in sources.values()}.values()
         same = (first.runs, first.slots, first.metrics) == (list(runs), spread.slots, program.tallied)
         if same and spread.slots == spread.saved_slots and not others:
             loaded = ocp.load(self.root / first.folder / "state", spread.abstract({k: likes[k] for k in first.arrays}))
@@ -175,7 +175,7 @@ class Checkpoints:
                 if saved.metrics != program.tallied:  # the sums of other metrics are of no use
                     whole |= {name: np.zeros((saved.slots, *likes[name].shape), np.float32) for name in TALLY}
                 for slot, run in enumerate(saved.runs):
-                    if run in runs and sources[run] is saved:
+                    if sources.get(run) is saved:
                         rows[run] = {name: array[slot] for name, array in whole.items()}
             if not spread.is_local:
                 return [None] * len(likes)

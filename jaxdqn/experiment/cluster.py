@@ -4,7 +4,8 @@ import dataclasses
 import ipaddress
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -113,24 +114,19 @@ def gather(value: Any) -> list[Any]:
         raise HostLost from error
 
 
-def together(action: Callable[[], Any]) -> list[Any]:
-    """Every process's result of `action`. If any process is refused, all are."""
-    if jax.process_count() == 1:
-        return [action()]
+@contextmanager
+def together() -> Iterator[None]:
+    """If any process is refused within this block, all are. Every process must enter it."""
+    refusal = None
     try:
-        outcome = {"value": action()}
+        yield
     except (InputError, OSError) as error:
-        outcome = {"error": str(error)}
-    outcomes = gather(outcome)
-    for outcome in outcomes:
-        if "error" in outcome:
-            raise InputError(outcome["error"])
-    return [outcome["value"] for outcome in outcomes]
-
-
-def from_leader(action: Callable[[], Any]) -> Any:
-    """Runs `action` in the first process alone, and gives its result to all."""
-    return together(lambda: action() if is_leader() else None)[0]
+        if jax.process_count() == 1:
+            raise
+        refusal = str(error)
+    for message in gather(refusal):
+        if message is not None:
+            raise InputError(message)
 
 
 def check_agreement(facts: dict[str, Any]) -> None:

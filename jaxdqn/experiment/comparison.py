@@ -10,8 +10,10 @@ import pandas as pd
 
 from jaxdqn.errors import InputError, suggest
 from jaxdqn.experiment import stats
+from jaxdqn.experiment.manifest import Setting
 from jaxdqn.experiment.results import Result
 from jaxdqn.experiment.text import label
+from jaxdqn.settings import flatten
 
 MAX_PAIRED = 8
 """With more settings than this, only the best is compared with the others."""
@@ -30,23 +32,46 @@ class Group:
         return sum(self.result.manifest.runs[run].status in statuses for run in self.runs)
 
 
+_TASK = ("env.id", "env.params", "env.options")
+"""These change what a return means, so they make another environment rather than another setting."""
+
+
+def _is_task(key: str) -> bool:
+    return any(f"{key}.".startswith(f"{prefix}.") for prefix in _TASK)
+
+
+def _env_names(settings: Sequence[Setting]) -> list[str]:
+    """Each setting's `env.id`, followed by whatever tells it from the other environments of that id."""
+    ids = [re.sub(r"^<python (.*)>$", r"\1", str(label(setting.values["env"]["id"]))) for setting in settings]
+    tasks = [{k: str(label(v)) for k, v in flatten(s.values).items() if _is_task(k)} for s in settings]
+    seen: dict[tuple[str, str], Counter[str]] = {}
+    for name, task in zip(ids, tasks, strict=True):
+        for key, value in task.items():
+            seen.setdefault((name, key), Counter())[value] += 1
+    totals = Counter(ids)
+    return [
+        " ".join([name, *(f"{k.split('.', 2)[-1]}={v}" for k, v in task.items() if seen[name, k][v] < totals[name])])
+        for name, task in zip(ids, tasks, strict=True)
+    ]
+
+
 def groups_of(results: Sequence[Result]) -> list[Group]:
     names = [result.path.resolve().name for result in results]
     names = names if len(set(names)) == len(names) else [str(result.path) for result in results]
-    groups = []
-    for name, result in zip(names, results, strict=True):
-        members: dict[int, list[int]] = {}
+    members: dict[tuple[int, int], list[int]] = {}  # by result and setting
+    for source, result in enumerate(results):
         for run in result.runs:
-            members.setdefault(result.manifest.runs[run].setting, []).append(run)
-        settings = {index: result.manifest.settings[index] for index in members}
-        envs = {i: re.sub(r"^<python (.*)>$", r"\1", str(label(s.values["env"]["id"]))) for i, s in settings.items()}
-        uses = Counter((setting.values["name"], envs[index]) for index, setting in settings.items())
-        for index, setting in settings.items():
-            labels, given = setting.labels.items(), setting.values["name"]
-            swept = [f"{key.removeprefix('agent.')}={value}" for key, value in labels if key not in ("env.id", "name")]
-            swept = swept if not given else [given] if uses[given, envs[index]] == 1 else [given, *swept]
-            parts = [name, *swept] if len(results) > 1 or not swept else swept
-            groups.append(Group(" ".join(parts), envs[index], result, members[index]))
+            members.setdefault((source, result.manifest.runs[run].setting), []).append(run)
+    settings = [results[source].manifest.settings[index] for source, index in members]
+    rows = list(zip(members, settings, _env_names(settings), strict=True))
+    uses = Counter((source, setting.values["name"], env) for (source, _), setting, env in rows)
+    groups = []
+    for (source, index), setting, env in rows:
+        labels, given = setting.labels.items(), setting.values["name"]
+        swept = [f"{k.removeprefix('agent.')}={value}" for k, value in labels if k != "name" and not _is_task(k)]
+        swept = swept if not given else [given] if uses[source, given, env] == 1 else [given, *swept]
+        parts = [names[source], *swept] if len(results) > 1 or not swept else swept
+        groups.append(Group(" ".join(parts), env, results[source], members[source, index]))
     return groups
 
 

@@ -41,7 +41,8 @@ def compiler_options(platform_name: str, runs_once: bool) -> dict[str, Any]:
     if platform_name == "cpu":
         # The library's reductions sum in an order that depends on the number of threads; its products do not.
         options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-        return options | ({"xla_backend_optimization_level": 1} if runs_once else {})
+        in_place = {"xla_cpu_copy_insertion_use_region_analysis": True}  # spares copies of weights and activations
+        return options | ({"xla_backend_optimization_level": 1} if runs_once else in_place)
     if platform_name == "gpu" and "xla_gpu_deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
         return {"xla_gpu_deterministic_ops": True}
     return {}

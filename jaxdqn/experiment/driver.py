@@ -15,7 +15,7 @@ import jax
 
 from jaxdqn.errors import RunError
 from jaxdqn.experiment import cluster
-from jaxdqn.experiment.checkpoints import Checkpoints, Saved
+from jaxdqn.experiment.checkpoints import Checkpoints
 from jaxdqn.experiment.directory import Directory, Row
 from jaxdqn.experiment.lanes import Lanes
 from jaxdqn.experiment.manifest import Manifest
@@ -54,7 +54,6 @@ class Driver:
     directory: Directory | None  # only the first process writes the tables
     manifest: Manifest
     checkpoints: Checkpoints
-    sources: dict[int, Saved]
     seconds: float  # between checkpoints
     callbacks: Sequence[Callback]
     display: Display
@@ -98,7 +97,7 @@ class Driver:
         on_host = any(wave.settings.env.on_host for wave in waves)
         try:
             for wave in waves:
-                wave.begin(self.checkpoints, self.sources)
+                wave.begin(self.checkpoints)
             self.display.start_clock()
             self._chunks(waves, pool, signals)
         finally:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import hashlib
 import os
 import platform
 import signal
@@ -75,15 +76,11 @@ def run(
     hardware = {"devices": [jax.local_device_count(), jax.default_backend()]}
     cluster.check_agreement(flatten(to_table(request.base)) | asked | fingerprint.versions() | hardware)
 
-    found: list[Admitted] = []
-    cluster.together(
-        lambda: found.append(admit(request, None if out is None else Path(out).expanduser(), allow_code_change))
-    )
-    (admitted,) = found
-    programs = list(dict.fromkeys(admitted.programs.values()))
-    cluster.check_agreement(
-        {"code": [p.code.program for p in programs], "directory": admitted.before.model_dump_json()}
-    )
+    with cluster.together():
+        admitted = admit(request, None if out is None else Path(out).expanduser(), allow_code_change)
+    programs = dict.fromkeys(admitted.programs.values())
+    found = hashlib.sha256(admitted.before.model_dump_json().encode()).hexdigest()[:16]
+    cluster.check_agreement({"code": [p.code.program for p in programs], "directory": found})
     if pending := [run for run in admitted.programs if not admitted.manifest.runs[run.number].is_done]:
         _train(admitted, pending, callbacks, display)
     else:
@@ -120,20 +117,20 @@ def _open(admitted: Admitted, pending: list[Run], directory: Directory, checkpoi
 def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback], display: Display) -> None:
     path, settings = admitted.path, admitted.base.checkpoint
     programs = list(dict.fromkeys(admitted.programs[run] for run in pending))
-    limits = cluster.together(lambda: [dataclasses.astuple(plan.capacity(program)) for program in programs])
+    with cluster.together():
+        own = [dataclasses.astuple(plan.capacity(program)) for program in programs]
+    limits = cluster.gather(own)
     capacities = {program: plan.Capacity(*min(hosts)) for program, *hosts in zip(programs, *limits, strict=True)}
     checkpoints = Checkpoints(path, settings.keep, display.warn)
     with ExitStack() as stack:
-        held: list[Directory] = []
         for callback in callbacks:
             stack.callback(getattr(callback, "close", lambda: None))
-
-        def open_directory() -> Any:
-            held.append(stack.enter_context(closing(Directory(path))))
-            _open(admitted, pending, held[0], checkpoints)
-            return checkpoints.listing()
-
-        checkpoints.adopt(cluster.from_leader(open_directory))
+        directory = None
+        with cluster.together():
+            if cluster.is_leader():
+                directory = stack.enter_context(closing(Directory(path)))
+                _open(admitted, pending, directory, checkpoints)
+        checkpoints.adopt(cluster.gather(checkpoints.listing())[0])
         sources = {run.number: saved for run in pending if (saved := checkpoints.newest(run.number))}
         groups: dict[tuple[Program, int], list[Run]] = {}
         for run in pending:
@@ -153,8 +150,7 @@ def _train(admitted: Admitted, pending: list[Run], callbacks: Sequence[Callback]
         total = sum(
             (p.loop.iterations - done) * p.loop.steps_per_iteration * len(runs) for (p, done), runs in groups.items()
         )
-        directory = held[0] if held else None
-        driver = Driver(path, directory, admitted.manifest, checkpoints, sources, settings.seconds, callbacks, display)
+        driver = Driver(path, directory, admitted.manifest, checkpoints, settings.seconds, callbacks, display)
         try:
             with display.training(total):
                 driver.train(rounds)

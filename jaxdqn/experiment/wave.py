@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdqn.experiment.checkpoints import Checkpoints, Saved
+from jaxdqn.experiment.checkpoints import Checkpoints
 from jaxdqn.experiment.directory import Row
 from jaxdqn.experiment.policy import initial_weights, save_policy
 from jaxdqn.experiment.program import COLLECTS, LEARNS, Arrays, Program, hyperparameters
@@ -42,13 +42,13 @@ class Wave:
         self._finite: dict[int, bool] = {}
         self._scores: tuple[int, dict[int, Row]] = -1, {}
 
-    def begin(self, checkpoints: Checkpoints, sources: dict[int, Saved]) -> None:
+    def begin(self, checkpoints: Checkpoints) -> None:
         """Starts the runs, or restores them. Every process must call this."""
-        spread, saved = self.spread, sources.get(self.numbers[0])
+        spread, saved = self.spread, checkpoints.newest(self.numbers[0])
         if spread.is_local:
             spread.prepare("advance", *[] if saved else ["start"])
         if saved:
-            self.carry = checkpoints.load(spread, self.numbers, sources)
+            self.carry = checkpoints.load(spread, self.numbers)
             self.iteration, self._unreported = saved.iteration, True
         if not spread.is_local:
             return

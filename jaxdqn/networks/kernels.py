@@ -52,18 +52,27 @@ def _weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
     return lax.optimization_barrier(_transposed(g) @ x).T
 
 
+def _product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """x @ w. On a CPU, a few terms are written out, and then share a loop with the bias and the ReLU."""
+    if len(w) > 4:
+        return x @ w
+    return lax.platform_dependent(
+        x, w, cpu=lambda x, w: sum(x[:, i, None] * w[i] for i in range(len(w))), default=jnp.matmul
+    )
+
+
 @jax.custom_vjp
 def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
     """x [B, K] times w [K, F]."""
-    return x @ w
+    return _product(x, w)
 
 
 def _matmul_backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, w = saved
-    return g @ w.T, lax.platform_dependent(x, g, cpu=_weight_gradient, default=lambda x, g: x.T @ g)
+    return _product(g, w.T), lax.platform_dependent(x, g, cpu=_weight_gradient, default=lambda x, g: x.T @ g)
 
 
-matmul.defvjp(lambda x, w: (x @ w, (x, w)), _matmul_backward)
+matmul.defvjp(lambda x, w: (_product(x, w), (x, w)), _matmul_backward)
 
 
 def dot(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -103,9 +112,14 @@ def _standardize_forward(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Any
 
 def _standardize_backward(saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     unit, inverse, scale = saved
-    scaled = g * scale
-    dx = inverse * (scaled - scaled.mean(-1, keepdims=True) - unit * (scaled * unit).mean(-1, keepdims=True))
-    return dx, _channel_sums(g * unit)
+
+    def scaled_mean(x: jax.Array) -> jax.Array:
+        rows = x.reshape(-1, len(scale))
+        sums = lax.platform_dependent(rows, scale, cpu=jnp.matmul, default=lambda x, scale: (x * scale).sum(-1))
+        return sums.reshape(inverse.shape) / len(scale)
+
+    along = g * unit
+    return inverse * (g * scale - scaled_mean(g) - unit * scaled_mean(along)), _channel_sums(along)
 
 
 @jax.custom_vjp

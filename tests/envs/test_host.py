@@ -7,6 +7,7 @@ from orbax.checkpoint import v1 as ocp
 from PIL import Image
 
 import jaxdqn
+from jaxdqn.envs import host
 from jaxdqn.trainer import Loop
 from tests import toys
 from tests.helpers import committed, contents, stop_at, tiny
@@ -42,10 +43,22 @@ def test_seeds_repeat_and_differ():
     assert contents("a") == contents("b") and contents("a")[0] != contents("a")[1]
 
 
-def test_an_environment_that_raises_leaves_the_last_checkpoint_whole(monkeypatch):
+def test_the_callback_for_accelerators_gives_the_same_run(monkeypatch):
+    tiny("lent", COUNTER)
+    monkeypatch.setattr(host, "buffer_callback", lambda *_, **__: None)
+    choose = jax.lax.platform_dependent
+    monkeypatch.setattr(
+        jax.lax, "platform_dependent", lambda *a, cpu, default: choose(*a, cpu=cpu or default, default=default)
+    )
+    tiny("copied", COUNTER)
+    assert contents("lent") == contents("copied")
+
+
+def test_an_environment_that_raises_leaves_the_last_checkpoint_whole(monkeypatch, caplog):
     monkeypatch.setattr(toys.HostCounter, "fail_after", 250)
     with pytest.raises(jaxdqn.RunError, match="the simulator fell over"):
         tiny("out", COUNTER | {"checkpoint.seconds": 0})
+    assert "toys.py" in caplog.text  # the traceback
     toys.HostCounter.fail_after, steps = float("inf"), []
     result = tiny("out", COUNTER, callbacks=[lambda rows: steps.append(rows[0]["step"])])
     assert steps[0] > 100 and result.metrics.step.is_unique and result.summary.status[0] == "finished"

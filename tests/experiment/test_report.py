@@ -12,6 +12,7 @@ import jaxdqn
 from jaxdqn.experiment import comparison, stats
 from jaxdqn.experiment.directory import Directory
 from jaxdqn.experiment.manifest import Manifest, Record, Setting
+from tests.helpers import tiny
 
 
 def write_run(path, scores):
@@ -65,6 +66,17 @@ def test_a_report_compares_directories_and_environments():
     assert [path.read_bytes()[:4] for path in report.figures] == [b"\x89PNG", b"%PDF"]
     with pytest.raises(jaxdqn.InputError, match="Did you mean 'episode_return'"):
         jaxdqn.report("a", metric="return")
+
+
+def test_other_parameters_make_another_environment():
+    sweep = {"env.params.length": [0.5, 0.7], "agent.lr": [1e-3, 1e-4]}
+    report = jaxdqn.report(tiny("a", sweep=sweep))
+    assert sorted(zip(report.scores.env, report.scores.setting, strict=True)) == [
+        (f"CartPole-v1 length={length}", f"lr={lr}") for length in (0.5, 0.7) for lr in (0.0001, 0.001)
+    ]
+    assert len(report.pairs) == 1 and len(report.aggregate) == 2
+    report = jaxdqn.report(tiny("b"), tiny("c", {"env.params.length": 0.7}))
+    assert list(report.scores.env) == ["CartPole-v1 length=0.5", "CartPole-v1 length=0.7"] and report.pairs.empty
 
 
 def test_a_report_works_while_training_goes_on():

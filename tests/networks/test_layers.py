@@ -14,6 +14,7 @@ from jaxdqn.networks import kernels, layers
         (layers.Conv(4, size=4, stride=2, padding="same"), nn.Conv(4, (4, 4), 2, "SAME"), (2, 9, 10, 1)),
         (layers.Conv(4, size=8, stride=4, padding=2), nn.Conv(4, (8, 8), 4, 2), (1, 17, 16, 4)),
         (layers.Dense(300), nn.Dense(300), (130, 256)),
+        (layers.Dense(7), nn.Dense(7), (6, 4)),
         (layers.Dense(3), nn.Dense(3), (5, 8, 40)),
         (layers.LayerNorm(), nn.LayerNorm(), (3, 4, 4, 16)),
     ],
