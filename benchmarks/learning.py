@@ -19,6 +19,7 @@ FIRST_SEED = 1000  # the presets were tuned on seeds below this
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
 GAMES = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
 EPISODES = 100
+EPSILON, MAX_STEPS = 0.01, 20_000  # in the original MinAtar
 
 
 def train(name: str, config: Any, seeds: int, **options: Any) -> Any:
@@ -66,9 +67,7 @@ def runner(out: Path) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def in_original_minatar(
-    policy: Any, game: str, seed: int, epsilon: float = 0.01, max_steps: int = 20_000
-) -> dict[str, float]:
+def in_original_minatar(policy: Any, game: str, seed: int) -> dict[str, float]:
     """Plays in the `minatar` package: six actions and sticky actions, which are its defaults."""
     import minatar
 
@@ -78,8 +77,8 @@ def in_original_minatar(
         env.seed(int(rng.integers(2**31)))
         env.reset()
     obs, returns, running = np.stack([env.state() for env in envs]), np.zeros(EPISODES), set(range(EPISODES))
-    for _ in range(max_steps):
-        actions = np.where(rng.random(EPISODES) < epsilon, rng.integers(6, size=EPISODES), policy.act(obs))
+    for _ in range(MAX_STEPS):
+        actions = np.where(rng.random(EPISODES) < EPSILON, rng.integers(6, size=EPISODES), policy.act(obs))
         for index in sorted(running):
             reward, done = envs[index].act(actions[index])
             returns[index], obs[index] = returns[index] + reward, envs[index].state()

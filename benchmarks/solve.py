@@ -71,7 +71,7 @@ def solve(options: Options) -> dict[str, Any]:
         seconds, returns = [], []
         for seed in range(3):
             script = f"from benchmarks import solve; print(solve.with_{side}({seed}))"
-            executable = sys.executable if side == "jaxdqn" or not options.peers else options.peers
+            executable = sys.executable if side == "jaxdqn" else options.peers
             with tempfile.TemporaryDirectory() as cache:
                 began = time.perf_counter()
                 returns.append(float(python("-c", script, executable=executable, JAX_COMPILATION_CACHE_DIR=cache)))

@@ -42,7 +42,7 @@ _HOMES = {
     "report": "experiment.report",
     "run": "experiment.run",
 }
-_MODULES = ("bootstraps", "explorers", "losses", "networks", "replay", "schedules", "targets")
+_MODULES = ("agents", "bootstraps", "explorers", "losses", "networks", "replay", "schedules", "targets")
 __all__ = list(_HOMES)
 
 

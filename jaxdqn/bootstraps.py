@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
-from jaxdqn.networks.heads import Prediction
+from jaxdqn.networks.heads import Prediction, pick
 from jaxdqn.networks.qfunction import Networks
 from jaxdqn.settings import Fraction, Part, Positive
 from jaxdqn.spec import Batch
@@ -55,8 +55,7 @@ class Munchausen(Bootstrap, kind="munchausen"):
     """The floor on τ·log π."""
 
     def __call__(self, nets: Networks, batch: Batch) -> Backup:
-        log_taken = nets.target(batch.obs).log_softmax(self.temperature)
-        log_taken = jnp.take_along_axis(log_taken, batch.action[:, None], axis=1)[:, 0]
+        log_taken = pick(nets.target(batch.obs).log_softmax(self.temperature), batch.action)
         bonus = self.alpha * jnp.clip(self.temperature * log_taken, self.clip, 0)
         values = nets.target(batch.next_obs)
         policy = jnp.exp(values.log_softmax(self.temperature))

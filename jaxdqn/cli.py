@@ -151,7 +151,7 @@ def report(directories: tuple[str, ...], metric: str, out: str | None) -> None:
 @click.argument("directory", metavar="DIR")
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--run", "runs", type=int, multiple=True, help="Score this run. Repeatable. By default, all.")
-@click.option("--episodes", default=100, show_default=True)
+@click.option("--episodes", type=int, help="How many each policy plays. By default, 100.")
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:

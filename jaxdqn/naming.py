@@ -9,12 +9,12 @@ from typing import Any
 
 from jaxdqn.errors import InputError, bad_value
 
-_UNNAMED = "<python "
+UNNAMED = "<python "
 
 
 def is_unnamed(value: object) -> bool:
     """Whether `value` is the record of an object that could not be named."""
-    return isinstance(value, str) and value.startswith(_UNNAMED)
+    return isinstance(value, str) and value.startswith(UNNAMED)
 
 
 def lookup(reference: Any) -> Any:
@@ -45,4 +45,4 @@ def name_of(thing: Any) -> str:
     if not name and type(thing).__repr__ is object.__repr__:
         name = f"{type(thing).__module__}:{type(thing).__qualname__}"
     text = re.sub(r"\x1b\[[\d;]*m|# attributes| at 0x\w+", "", name or repr(thing))
-    return f"{_UNNAMED}{' '.join(text.split())}>"
+    return f"{UNNAMED}{' '.join(text.split())}>"

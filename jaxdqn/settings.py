@@ -18,7 +18,7 @@ import pydantic
 from pydantic import Field
 
 from jaxdqn.errors import InputError, bad_value, suggest, under
-from jaxdqn.naming import lookup, name_of
+from jaxdqn.naming import is_unnamed, lookup, name_of
 
 TRACED = "traced"
 STATIC = "static"
@@ -236,7 +236,7 @@ def _build(family: type[Part], value: Any, current: Any, may_be_auto: bool) -> A
     named = changes.pop("kind")
     if isinstance(named, str) and named == "auto" and may_be_auto:
         return Auto(changes)
-    if isinstance(named, str) and family.kinds and ":" not in named and not named.startswith("<"):
+    if isinstance(named, str) and family.kinds and ":" not in named and not is_unnamed(named):
         if named.lower() not in family.kinds:
             raise bad_value("", named, f"unknown kind. {suggest(named, family.kinds)}")
         named = family.kinds[named.lower()]
@@ -263,6 +263,11 @@ def nest(changes: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> d
             value = nest(value, old if isinstance(old, Mapping) else {"kind": old})
         nested[name] = value
     return nested
+
+
+def is_under(key: str, prefixes: Iterable[str]) -> bool:
+    """Whether the dotted `key` is one of `prefixes`, or lies under one."""
+    return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from pydantic import Field
 
-from jaxdqn.agents.optimizers import make_optimizer
+from jaxdqn.agents.optimizers import check_optimizer, make_optimizer
 from jaxdqn.errors import bad_value, under
 from jaxdqn.explorers import EpsilonGreedy, Explorer
 from jaxdqn.losses import Loss, default_loss
@@ -83,7 +83,7 @@ class Agent(Part):
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""
-        make_optimizer(self.optimizer, self.optimizer_options, self.lr)
+        check_optimizer(self.optimizer, self.optimizer_options)
         with under("lr_schedule"):
             self.lr_schedule.check_range(0)
         with under("network"):

@@ -1,14 +1,18 @@
 """From settings to an optax optimiser."""
 
+import functools
 import inspect
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 
-from jaxdqn.errors import bad_value, suggest, under
+from jaxdqn.errors import InputError, bad_value, suggest, under
 from jaxdqn.naming import lookup
 
 
+@functools.cache
 def _builtin() -> list[str]:
     functions = inspect.getmembers(optax, inspect.isfunction)
     return [name for name, function in functions if "learning_rate" in inspect.signature(function).parameters]
@@ -20,13 +24,25 @@ def make_optimizer(reference: Any, options: dict[str, Any], lr: Any) -> optax.Gr
         reason = "would ignore `lr`. Pass a function of the learning rate, such as `optax.adam`."
         raise bad_value("optimizer", "a built optimiser", reason)
     if isinstance(reference, str) and reference.isidentifier():
-        if not inspect.isfunction(getattr(optax, reference, None)):
-            raise bad_value("optimizer", reference, f"not in optax. {suggest(reference, _builtin())}")
+        if reference not in _builtin():
+            raise bad_value("optimizer", reference, f"not an optax optimiser. {suggest(reference, _builtin())}")
         reference = getattr(optax, reference)
     with under("optimizer"):
         factory = lookup(reference)
-    try:
-        inspect.signature(factory).bind(lr, **options)
-    except TypeError as error:
-        raise bad_value("optimizer_options", options, f"do not fit the optimiser: {error}.") from None
     return factory(lr, **options)
+
+
+def check_optimizer(reference: Any, options: dict[str, Any]) -> None:
+    """Refuses an optimiser that cannot be built, or options with which it cannot take a step."""
+
+    def step(lr: jax.Array) -> None:
+        optimizer, params = make_optimizer(reference, options, lr), {"kernel": jnp.zeros((2, 2))}
+        if any(isinstance(value, str) for value in options.values()):  # a mistyped number arrives as text
+            optimizer.update(params, optimizer.init(params), params)
+
+    try:
+        jax.eval_shape(step, 1.0)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise bad_value("optimizer_options", options, f"do not fit the optimiser: {error}.") from error

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxdqn.envs import seaquest
 from jaxdqn.errors import bad_value, suggest, under
-from jaxdqn.naming import lookup, name_of
+from jaxdqn.naming import is_unnamed, lookup, name_of
 
 _DOWNLOADS = "MNISTBandit-bsuite"
 
@@ -37,7 +37,7 @@ def make(reference: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
         if isinstance(reference, tuple | list):
             reference = tuple(map(lookup, reference))
         elif isinstance(reference, str) and reference not in gymnax.registered_envs:
-            if ":" not in reference and not reference.startswith("<"):
+            if ":" not in reference and not is_unnamed(reference):
                 raise bad_value("", reference, f"unknown environment. {suggest(reference, builtin_ids())}")
             reference = lookup(reference)
     if isinstance(reference, str):

@@ -27,7 +27,7 @@ class Env(Part):
     num_envs: Annotated[int, Field(ge=1, le=2**24)] = 16
     """Parallel environments in each run."""
     params: Annotated[dict[str, Any], TRACED] = {}
-    """Changes to a gymnax environment's parameters, such as `gravity` or `max_steps_in_episode`."""
+    """Changes to a gymnax environment's parameters, such as `gravity`. `max_steps_in_episode` is static."""
     options: dict[str, Any] = {}
     """Arguments of the environment's constructor, such as `use_minimal_action_set`."""
     frame_stack: Count = 1

@@ -142,6 +142,8 @@ class Gymnasium:
             raise bad_value("options", dict(self.options), f"do not fit {self.name}: {error}") from None
         actions, space = envs.single_action_space, envs.single_observation_space
         envs.close()
+        if self.name.rpartition(":")[2] not in gymnasium.registry:  # `make` would take whichever is the newest
+            raise bad_value("id", f"gymnasium:{self.name}", "needs its version, as in 'gymnasium:CartPole-v1'.")
         if not isinstance(actions, spaces.Discrete):
             raise InputError(f"has actions in {actions}, and DQN needs one discrete choice.", "id")
         if self.is_atari:

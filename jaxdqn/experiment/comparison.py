@@ -13,7 +13,8 @@ from jaxdqn.experiment import stats
 from jaxdqn.experiment.manifest import Setting
 from jaxdqn.experiment.results import Result
 from jaxdqn.experiment.text import label
-from jaxdqn.settings import flatten
+from jaxdqn.naming import UNNAMED
+from jaxdqn.settings import flatten, is_under
 
 MAX_PAIRED = 8
 """With more settings than this, only the best is compared with the others."""
@@ -36,14 +37,10 @@ _TASK = ("env.id", "env.params", "env.options")
 """These change what a return means, so they make another environment rather than another setting."""
 
 
-def _is_task(key: str) -> bool:
-    return any(f"{key}.".startswith(f"{prefix}.") for prefix in _TASK)
-
-
 def _env_names(settings: Sequence[Setting]) -> list[str]:
     """Each setting's `env.id`, followed by whatever tells it from the other environments of that id."""
-    ids = [re.sub(r"^<python (.*)>$", r"\1", str(label(setting.values["env"]["id"]))) for setting in settings]
-    tasks = [{k: str(label(v)) for k, v in flatten(s.values).items() if _is_task(k)} for s in settings]
+    ids = [re.sub(f"^{UNNAMED}(.*)>$", r"\1", str(label(setting.values["env"]["id"]))) for setting in settings]
+    tasks = [{k: str(label(v)) for k, v in flatten(s.values).items() if is_under(k, _TASK)} for s in settings]
     seen: dict[tuple[str, str], Counter[str]] = {}
     for name, task in zip(ids, tasks, strict=True):
         for key, value in task.items():
@@ -68,7 +65,7 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
     groups = []
     for (source, index), setting, env in rows:
         labels, given = setting.labels.items(), setting.values["name"]
-        swept = [f"{k.removeprefix('agent.')}={value}" for k, value in labels if k != "name" and not _is_task(k)]
+        swept = [f"{k.removeprefix('agent.')}={value}" for k, value in labels if k != "name" and not is_under(k, _TASK)]
         swept = swept if not given else [given] if uses[source, given, env] == 1 else [given, *swept]
         parts = [names[source], *swept] if len(results) > 1 or not swept else swept
         groups.append(Group(" ".join(parts), env, results[source], members[source, index]))

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from jaxdqn.errors import InputError, bad_value, suggest
 from jaxdqn.experiment.presets import presets
 from jaxdqn.experiment.sweep import MAX_RUNS, Point, Sweep, expand
-from jaxdqn.settings import STATIC, Count, Part, Percent, in_steps, nest, to_table
+from jaxdqn.settings import STATIC, Count, Part, Percent, in_steps, to_table
 from jaxdqn.trainer import Trainer
 
 FREE_KEYS = ("checkpoint", "memory_gb")
@@ -110,15 +110,15 @@ def make_request(
     elif isinstance(config, str | os.PathLike):
         name, table = read_config(config)
         settings = {key: value for key, value in table.items() if key not in ("seeds", "sweep")}
-        if "steps" not in {*settings, *overrides} and not (sweep or table.get("sweep")):
-            raise InputError("needs a value: the environment steps in each run, such as 100_000.", "steps")
         base = Experiment().update(settings)
     else:
         raise InputError(f"expected a Trainer, a TOML file or a preset's name, not {config!r}.")
     changes = dict(overrides)
     listed = changes.pop("seeds", table.get("seeds", 1))
-    base = base.update(nest(changes))
+    base = base.update(changes)
     chosen, points = _seeds(listed if seeds is None else seeds), expand(table.get("sweep"), sweep, changes)
+    if not isinstance(config, Trainer) and any("steps" not in table | changes | point for point in points):
+        raise InputError("needs a value: the environment steps in each run, such as 100_000.", "steps")
     if len(chosen) * len(points) > MAX_RUNS:
         raise InputError(f"{len(points):,} settings × {len(chosen):,} seeds is over the limit of {MAX_RUNS:,} runs.")
     request = Request(

@@ -28,13 +28,14 @@ def cores() -> int:
 
 
 def configure(processes_here: int = 1) -> None:
-    """Asks for one CPU device a core and a compilation cache. A started backend, or the user's own setting, wins."""
+    """Asks for one CPU device a core, unless JAX has started, and a compilation cache. The user's settings win."""
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not backends_are_initialized() and not chosen:
         jax.config.update("jax_num_cpu_devices", min(cores(), max(1, (os.cpu_count() or 1) // processes_here)))
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdqn"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def compiler_options(platform_name: str, runs_once: bool) -> dict[str, Any]:

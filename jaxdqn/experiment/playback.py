@@ -17,42 +17,48 @@ from jaxdqn.evaluation import Evaluation, evaluate
 from jaxdqn.experiment.manifest import Manifest, read_manifest
 from jaxdqn.experiment.policy import Policy, load_policy
 from jaxdqn.explorers import epsilon_greedy
-from jaxdqn.settings import nest
+from jaxdqn.settings import flatten, is_under, nest
 
 Overrides = Mapping[str, Any] | None
 
 
-def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> tuple[Env, Evaluation]:
-    values, changes = manifest.settings[manifest.runs[run].setting].values, nest(overrides or {})
-    if unknown := sorted(changes.keys() - {"env", "eval", "agent"}):
-        raise InputError("cannot be changed here. Only env.* and eval.* can.", unknown[0])
+def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> Env:
+    stored, changes = manifest.settings[manifest.runs[run].setting].values["env"], nest(overrides or {}).get("env", {})
     with under("env"):
-        env = Env().update(nest(changes.get("env", {}), values["env"])).resolve()
+        env = Env().update(nest(changes, stored))
+        if env.on_host != Env(id=stored["id"]).on_host:  # gymnax and Gymnasium share no parameters or options
+            env = Env().update(nest(changes, stored | {"params": {}, "options": {}}))
+        env = env.resolve()
         spec, trained = env.build(1).spec, policy.q_function.spec
         if (spec.leaves, spec.num_actions) != (trained.leaves, trained.num_actions):
             raise InputError("has other observations or actions than the policy was trained on.")
-    with under("eval"):
-        return env, Evaluation().update(nest(changes.get("eval", {}), values["eval"]))
+    return env
 
 
-def _check(epsilon: float) -> None:
+def _check(epsilon: float, overrides: Overrides, *eval_keys: str) -> None:
     if not 0 <= epsilon <= 1:
         raise bad_value("epsilon", epsilon, "must lie between 0 and 1.")
+    for key in flatten(nest(overrides or {})):
+        if not is_under(key, ("env", "agent", *eval_keys)):  # `load_policy` takes the agent's Python objects
+            raise InputError(f"cannot be changed here. Only {', '.join(['env.*', *eval_keys])} can.", key)
 
 
 def score(
     directory: str | os.PathLike[str],
     runs: Sequence[int] | None = None,
     *,
-    episodes: int = 100,
+    episodes: int | None = None,
     epsilon: float = 0.0,
     seed: int = 0,
     overrides: Overrides = None,
 ) -> pd.DataFrame:
-    """Plays saved policies without learning: one row for each of `runs`, or for each run that has a policy."""
-    _check(epsilon)
-    if episodes < 1:
-        raise bad_value("episodes", episodes, "must be 1 or more.")
+    """Plays saved policies without learning: one row for each of `runs`, or for each run that has a policy.
+
+    Each plays `episodes`, or else `eval.episodes` if `overrides` has it, or else 100.
+    """
+    _check(epsilon, overrides, "eval.episodes", "eval.max_steps")
+    changes = {"episodes": 100} | nest(overrides or {}).get("eval", {})
+    changes |= {} if episodes is None else {"episodes": episodes}
     manifest = read_manifest(directory)
     runs = runs or [run for run, record in enumerate(manifest.runs) if record.status != "pending"]
     if not runs:
@@ -63,12 +69,15 @@ def score(
         policy = load_policy(directory, run, overrides)
         record = manifest.runs[run]
         if record.setting not in players:
-            env, settings = _environment(manifest, run, overrides, policy)
+            env = _environment(manifest, run, overrides, policy)
+            with under("eval"):
+                settings = Evaluation().update(manifest.settings[record.setting].values["eval"] | changes)
 
-            def play(env: Env, q_function: Any, max_steps: int, weights: Any, key: jax.Array) -> Any:
-                return evaluate(env.build(episodes), functools.partial(q_function, weights), key, max_steps, epsilon)
+            def play(env: Env, q_function: Any, settings: Evaluation, weights: Any, key: jax.Array) -> Any:
+                predict = functools.partial(q_function, weights)
+                return evaluate(env.build(settings.episodes), predict, key, settings.max_steps, epsilon)
 
-            players[record.setting] = jax.jit(functools.partial(play, env, policy.q_function, settings.max_steps))
+            players[record.setting] = jax.jit(functools.partial(play, env, policy.q_function, settings))
         played = players[record.setting](policy.weights, jax.random.fold_in(jax.random.key(seed), record.seed))
         returns, lengths, cut = jax.device_get(played)
         returns = returns * (np.nan if record.status == "diverged" else 1)
@@ -93,9 +102,9 @@ def play(
     overrides: Overrides = None,
 ) -> tuple[Path, float]:
     """Writes a GIF of one episode, of at most `max_steps`. Returns its path and the episode's return."""
-    _check(epsilon)
+    _check(epsilon, overrides)
     policy = load_policy(directory, run, overrides)
-    settings, _ = _environment(read_manifest(directory), run, overrides, policy)
+    settings = _environment(read_manifest(directory), run, overrides, policy)
     env = settings.build(1)
     render = renderer(str(settings.id), env.spec)
 

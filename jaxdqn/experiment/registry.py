@@ -6,12 +6,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdqn.errors import InputError
+from jaxdqn.errors import InputError, bad_value
 from jaxdqn.experiment.config import FREE_KEYS, Experiment, Request
 from jaxdqn.experiment.manifest import Manifest, Record, Setting
 from jaxdqn.experiment.sweep import Point, to_sweep
 from jaxdqn.experiment.text import label
-from jaxdqn.settings import Part, flatten, to_table
+from jaxdqn.naming import UNNAMED
+from jaxdqn.settings import Part, flatten, is_under, to_table
 
 _ABSENT = "<absent>"
 
@@ -29,7 +30,7 @@ class Run:
 
 def _without(table: Mapping[str, Any], keys: Any) -> dict[str, Any]:
     """`table`, flattened, less `keys` and everything under them."""
-    return {path: v for path, v in flatten(table).items() if not any(f"{path}.".startswith(f"{key}.") for key in keys)}
+    return {path: v for path, v in flatten(table).items() if not is_under(path, keys)}
 
 
 def digest(table: Mapping[str, Any], ignore: Any = ()) -> str:
@@ -60,7 +61,7 @@ def rebuild(base: Experiment, request: Request, stored: Setting) -> tuple[Experi
     """A stored point under today's settings, and the keys whose Python objects are no longer at hand."""
     point, lost = dict(_describe(stored.point, stored.values, request.keys).point), []
     for key, value in list(point.items()):
-        if "<python " in json.dumps(value):
+        if UNNAMED in json.dumps(value):
             offered = [p[key] for p in request.points if key in p]
             same = [item for item in offered if to_table(item) == value]
             point[key] = (same or offered)[0]
@@ -78,6 +79,11 @@ def _check_same(stored: Setting, rebuilt: Experiment, ignore: list[str]) -> None
         raise Mismatch(f"holds an experiment with other settings:{lines}\nUse another --out, or the same settings.")
 
 
+def _stops_learning(run: Experiment, after: int) -> bool:
+    """Whether the learning rate is zero in the steps that follow `after`."""
+    return run.steps > after and bool(run.agent.lr_schedule(max(after, 0.999 * run.steps)) <= 0)
+
+
 def _extend(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
     before = manifest.settings[0].values["steps"]
     # An extension may be taken back, as long as no run has completed it.
@@ -86,7 +92,7 @@ def _extend(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
         raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another --out.")
     if steps == before:
         return
-    if steps > before and any(run.agent.lr_schedule(max(before, 0.999 * steps)) <= 0 for run in runs):
+    if any(_stops_learning(run, before) for run in runs):
         raise Mismatch(
             f"cannot be extended from {before} to {steps} steps, since its learning rate reaches zero first. "
             "To go on from its saved weights, add start_from.dir=<that directory> and use another --out."
@@ -132,6 +138,9 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     for identity, (resolved, setting) in wanted.items():
         index = known.get(identity, len(manifest.settings))
         if identity not in known:
+            if _stops_learning(resolved, int(resolved.horizon)):
+                reason = f"the schedules are set for {resolved.horizon} steps, and the learning rate would reach zero"
+                raise bad_value("steps", resolved.steps, f"{reason} before the end. Raise agent.lr_schedule.steps too.")
             manifest.settings.append(setting)
         for seed in request.seeds:
             if (index, seed) not in numbers:

@@ -26,8 +26,11 @@ class TensorBoard:
             self._writers.pop(run).close()
         for row in rows:
             if row["run"] not in self._writers:
+                # Files are named by the second, so without a suffix a quick reopening would overwrite one.
                 self._writers[row["run"]] = self._open(
-                    str(self._directory / f"run-{row['run']}"), purge_step=row["step"]
+                    str(self._directory / f"run-{row['run']}"),
+                    purge_step=row["step"],
+                    filename_suffix=f".{row['step']:020}",
                 )
             names = list(row)
             for name in names[names.index("step") + 1 :]:

@@ -40,6 +40,7 @@ def test_a_file_as_people_type_it(text):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("steps = 1,000", "line 1"),
         ('env.id = "CartPole-v1"', "steps: needs a value"),
+        ('env.id = "CartPole-v1"\nsweep.agent.lr = [1, 2]', "steps: needs a value"),
     ],
 )
 def test_an_unreadable_file_names_the_cause(text, message):
@@ -71,6 +72,11 @@ def test_grids_lists_and_their_overrides():
         ({"agent.optimizer": "adamm"}, {}, "Did you mean 'adam'"),
         ({"agent.optimizer": optax.adam(1e-3)}, {}, "would ignore `lr`"),
         ({"agent.optimizer_options.epsilon": 1}, {}, "do not fit"),
+        ({"agent.optimizer_options.eps": "1e-8x"}, {}, "do not fit"),
+        ({"agent.optimizer": "scale"}, {}, "not an optax optimiser"),
+        ({"env.id": "gymnasium:CartPole"}, {}, "needs its version"),
+        ({"horizon": 500, "agent.lr_schedule": {"kind": "linear", "end": 0, "steps": 500}}, {}, "would reach zero"),
+        ({}, {"sweep": {"agent": [jaxdqn.DQN(), jaxdqn.PQN()]}}, "both set and swept"),
         ({"agent.network": "cnn"}, {}, r"\[H, W, C\]"),
         ({"env.id": "Runner", "agent.replay.capacity": 5e8}, {}, r"needs about [\d,.]+ GB"),
         ({"start_from.dir": "nowhere"}, {}, "not a run directory"),

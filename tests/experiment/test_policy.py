@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -52,14 +54,33 @@ def test_an_unnamed_network_is_asked_for_and_scores_match_closed_forms():
     assert jaxdqn.score("out", episodes=4000, epsilon=0.5, overrides=objects).eval_return[0] == pytest.approx(
         2.5, abs=0.05
     )
+    np.testing.assert_allclose(logged_losses("board/run-0"), result.metrics.loss.dropna(), rtol=1e-6)
 
-    (log,) = result.path.parent.glob("board/run-0/events*")
-    data, losses = log.read_bytes(), []
+
+def logged_losses(folder):
+    data, losses = b"".join(log.read_bytes() for log in sorted(Path(folder).glob("events*"))), []
     while data:  # each record is a length, its checksum, an event, and its checksum
         size = int.from_bytes(data[:8], "little")
         losses += [v.simple_value for v in Event.FromString(data[12 : 12 + size]).summary.value if v.tag == "loss"]
         data = data[16 + size :]
-    np.testing.assert_allclose(losses, result.metrics.loss.dropna(), rtol=1e-6)
+    return losses
+
+
+def test_tensorboard_keeps_the_rows_of_runs_that_take_turns():
+    board = jaxdqn.TensorBoard("board")
+    for step in range(6):
+        board([{"run": step % 2, "step": step, "loss": step}])
+    board.close()
+    assert [logged_losses(f"board/run-{run}") for run in (0, 1)] == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_scoring_obeys_or_refuses_every_override():
+    tiny()
+    scores = jaxdqn.score("out", overrides={"env.id": "gymnasium:CartPole-v1", "eval.episodes": 3, "eval.max_steps": 2})
+    assert (scores.eval_return[0], scores.eval_cut[0]) == (2, 3)
+    for command, key in ((jaxdqn.score, "eval.network"), (jaxdqn.play, "eval.max_steps")):
+        with pytest.raises(jaxdqn.InputError, match=f"{key}: cannot be changed"):
+            command("out", overrides={key: "target"})
 
 
 @pytest.mark.parametrize("name", ["MountainCar-v0", "Acrobot-v1", "Freeway-MinAtar", "Runner"])
