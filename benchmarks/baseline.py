@@ -110,13 +110,23 @@ def dqn(config: dict[str, Any]) -> Algorithm:
         c, seen, _ = setup.act(c)
         return c | {"replay": buffer.add(c["replay"], seen)}, None
 
+    def fit(learner: Carry, batch: Any) -> tuple[Carry, jax.Array]:
+        now, best = batch.first, setup.network.apply(learner["target"], batch.second["obs"]).max(-1)
+        c, loss = setup.update(learner, now["obs"], now["action"], now["reward"] + 0.99 * (1 - now["done"]) * best)
+        target = optax.periodic_update(c["weights"], c["target"], c["updates"], agent["target"]["every_updates"])
+        return c | {"target": target}, loss
+
     def learn(c: Carry, _: None) -> tuple[Carry, jax.Array]:
         key, draw = jax.random.split(c["key"])
         batch = buffer.sample(c["replay"], draw).experience
-        now, best = batch.first, setup.network.apply(c["target"], batch.second["obs"]).max(-1)
-        c, loss = setup.update(c, now["obs"], now["action"], now["reward"] + 0.99 * (1 - now["done"]) * best)
-        target = optax.periodic_update(c["weights"], c["target"], c["updates"], agent["target"]["every_updates"])
-        return c | {"key": key, "target": target}, loss
+        learner = {name: c[name] for name in ("weights", "adam", "target", "updates")}
+        if config["seeds"] == 1 and agent["network"]["kind"] == "mlp" and jax.default_backend() == "cpu":
+            # purejaxrl branches on the warm-up, and in this case that is faster than not branching.
+            due = c["steps"] > agent["warmup_steps"]
+            learner, loss = jax.lax.cond(due, fit, lambda learner, _: (learner, 0.0), learner, batch)
+        else:
+            learner, loss = fit(learner, batch)
+        return c | learner | {"key": key}, loss
 
     def init(key: jax.Array) -> Carry:
         c = setup.init(key)

@@ -106,9 +106,7 @@ def minatar(out: Path) -> pd.DataFrame:
 
 
 def breakout(out: Path) -> pd.DataFrame:
-    return pd.concat(
-        _minatar(f"minatar-{name}", ("Breakout",), 2, steps=500_000)[1] for name in ("dqn", "iqn", "rainbow")
-    )
+    return pd.concat(_minatar(f"minatar-{name}", ("Breakout",), 4)[1] for name in ("dqn", "iqn", "rainbow"))
 
 
 SUITES = {suite.__name__: suite for suite in (classic, family, runner, minatar, breakout)}

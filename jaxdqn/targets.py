@@ -17,7 +17,7 @@ class Target(Part):
 
 
 class HardSync(Target, kind="hard"):
-    every_updates: Annotated[int, Field(ge=1, lt=2**31), TRACED] = 50
+    every_updates: Annotated[int, Field(ge=1, lt=2**31), TRACED] = 100
     """Copy the online network after this many gradient updates."""
 
     def __call__(self, online: PyTree, target: PyTree, updates: jax.Array) -> PyTree:

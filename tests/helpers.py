@@ -42,7 +42,8 @@ def swept(options):
 
 def tiny_arguments(changes=None):
     """The command line for what `tiny` trains."""
-    settings = {"agent.gamma": jaxdqn.DQN.gamma, "agent.reward_scale": 1} | TINY | (changes or {})
+    defaults = {"agent.gamma": 0.99, "agent.reward_scale": 1, "agent.target.every_updates": 100}
+    settings = defaults | TINY | (changes or {})
     return ["train", "cartpole", *(f"{key}={json.dumps(value)}" for key, value in settings.items())]
 
 

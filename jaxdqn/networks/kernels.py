@@ -103,6 +103,15 @@ def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
 add_bias.defvjp(lambda x, bias: (add_bias(x, bias), None), lambda _, g: (g, _channel_sums(g)))
 
 
+@jax.custom_vjp
+def relu(x: jax.Array) -> jax.Array:
+    """Without the NaN checks of `maximum`. Its gradient reads the output, since XLA would compute `x` again."""
+    return jnp.where(x <= 0, 0, x)
+
+
+relu.defvjp(lambda x: (relu(x),) * 2, lambda y, g: (jnp.where(y <= 0, 0, g),))
+
+
 def _standardize_forward(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Any]:
     centred = x - x.mean(-1, keepdims=True)
     inverse = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-6)

@@ -42,8 +42,7 @@ class Network(Part):
         return layers.Dense(width, **options)(x)
 
     def activate(self, x: jax.Array) -> jax.Array:
-        x = layers.LayerNorm()(x) if self.layer_norm else x
-        return jnp.where(x <= 0, 0, x)  # ReLU, without the extra NaN checks of `maximum`
+        return kernels.relu(layers.LayerNorm()(x) if self.layer_norm else x)
 
     def _mlp(self, obs: PyTree, widths: tuple[int, ...]) -> jax.Array:
         x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=-1)

@@ -16,6 +16,7 @@ from jaxdqn.networks import kernels, layers
         (layers.Dense(300), nn.Dense(300), (130, 256)),
         (layers.Dense(7), nn.Dense(7), (6, 4)),
         (layers.Dense(3), nn.Dense(3), (5, 8, 40)),
+        (nn.Sequential([nn.Dense(6), kernels.relu]), nn.Sequential([nn.Dense(6), nn.relu]), (9, 5)),
         (layers.LayerNorm(), nn.LayerNorm(), (3, 4, 4, 16)),
     ],
 )
