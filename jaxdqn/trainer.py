@@ -102,7 +102,7 @@ PER_EPISODE = ("episode_return", "episode_length")
 """The metrics that `Loop` gives as sums over `episodes`."""
 
 
-def _key(seed: jax.Array, stream: int, clock: Any = 0) -> jax.Array:
+def _key(seed: jax.Array, stream: Any, clock: Any = 0) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), stream), clock)
 
 
@@ -135,8 +135,9 @@ class Loop:
 
     def _advance(self, state: TrainState, tick: jax.Array) -> tuple[TrainState, Metrics]:
         """One step of every environment."""
-        agent, action = self.agent.act(self.spec, state.agent, state.obs, _key(state.seed, _ACT, tick), tick)
-        env, step = self.env.step(_key(state.seed, _ENV, tick), state.env, action)
+        act_key, env_key = jax.vmap(_key, (None, 0, None))(state.seed, jnp.array([_ACT, _ENV]), tick)
+        agent, action = self.agent.act(self.spec, state.agent, state.obs, act_key, tick)
+        env, step = self.env.step(env_key, state.env, action)
         transition = Transition(state.obs, action, step.reward, step.terminated, step.truncated, step.final_obs)
         agent = self.agent.observe(self.spec, agent, transition, tick)
 

@@ -121,6 +121,7 @@ class PQN(Agent, kind="pqn"):
             state, _, metrics = self._descend(spec, state, tick, objective)
             return state, metrics
 
-        order = jax.vmap(lambda key: jax.random.permutation(key, targets.size))(jax.random.split(key, self.epochs))
+        # One sort where `permutation` makes two. A rare tie only leaves two samples side by side.
+        order = jnp.argsort(jax.random.bits(key, (self.epochs, targets.size)))
         learned, metrics = jax.lax.scan(update, state._replace(memory=None), order.reshape(self.updates(), -1))
         return learned._replace(memory=state.memory), jax.tree.map(jnp.mean, metrics)
