@@ -54,7 +54,7 @@ def _weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
 
 def _product(x: jax.Array, w: jax.Array) -> jax.Array:
     """x @ w. On a CPU, a few terms are written out, and then share a loop with the bias and the ReLU."""
-    if len(w) > 4:
+    if len(w) > 4 or w.dtype != jnp.float32:  # bfloat16 would round after every term
         return x @ w
     return lax.platform_dependent(
         x, w, cpu=lambda x, w: sum(x[:, i, None] * w[i] for i in range(len(w))), default=jnp.matmul

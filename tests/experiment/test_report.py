@@ -10,9 +10,11 @@ from matplotlib.figure import Figure
 
 import jaxdqn
 from jaxdqn.experiment import comparison, stats
+from jaxdqn.experiment.config import make_request
 from jaxdqn.experiment.directory import Directory
 from jaxdqn.experiment.manifest import Manifest, Record, Setting
-from tests.helpers import tiny
+from jaxdqn.experiment.registry import register
+from jaxdqn.experiment.results import Result
 
 
 def write_run(path, scores):
@@ -69,14 +71,23 @@ def test_a_report_compares_directories_and_environments():
 
 
 def test_other_parameters_make_another_environment():
-    sweep = {"env.params.length": [0.5, 0.7], "agent.lr": [1e-3, 1e-4]}
-    report = jaxdqn.report(tiny("a", sweep=sweep))
-    assert sorted(zip(report.scores.env, report.scores.setting, strict=True)) == [
-        (f"CartPole-v1 length={length}", f"lr={lr}") for length in (0.5, 0.7) for lr in (0.0001, 0.001)
+    def groups(*requests):
+        manifests = [Manifest() for _ in requests]
+        for manifest, (changes, sweep) in zip(manifests, requests, strict=True):
+            register(make_request("cartpole", changes, sweep=sweep), manifest)
+        results = [Result(Path(f"dir{i}"), list(range(len(m.runs))), m, "") for i, m in enumerate(manifests)]
+        return [(group.env, group.setting) for group in comparison.groups_of(results)]
+
+    assert groups(({}, {"env.params.length": [0.5, 0.7], "agent.lr": [0.1, 0.2]})) == [
+        (f"CartPole-v1 length={length}", f"lr={lr}") for length in (0.5, 0.7) for lr in (0.1, 0.2)
     ]
-    assert len(report.pairs) == 1 and len(report.aggregate) == 2
-    report = jaxdqn.report(tiny("b"), tiny("c", {"env.params.length": 0.7}))
-    assert list(report.scores.env) == ["CartPole-v1 length=0.5", "CartPole-v1 length=0.7"] and report.pairs.empty
+    assert groups(({}, None), ({"env.params.length": 0.7}, None)) == [
+        ("CartPole-v1 length=0.5", "dir0"),
+        ("CartPole-v1 length=0.7", "dir1"),
+    ]
+    limits = {"CartPole-v1": 7, "Acrobot-v1": 9}
+    sweep = [{"env.id": name, "env.params.max_steps_in_episode": limit} for name, limit in limits.items()]
+    assert groups(({}, sweep)) == [(name, "dir0") for name in limits]
 
 
 def test_a_report_works_while_training_goes_on():
