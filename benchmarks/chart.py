@@ -43,7 +43,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     bars.margins(x=0.1)
     bars.set(xlabel="jaxdqn's speed as a multiple of each (median and range)", title=results["hardware"])
     if handles:
-        bars.legend(handles.values(), handles, frameon=False, loc="upper right", fontsize=8)
+        bars.legend(handles.values(), handles, frameon=False, loc="center right", fontsize=8)
     for index, (name, points) in enumerate(curves.items()):
         axes = figure.add_subplot(grid[index, 3:])
         axes.plot(list(map(int, points)), list(points.values()), "o-", color="#0072b2", markersize=4)
