@@ -17,6 +17,12 @@ def is_unnamed(value: object) -> bool:
     return isinstance(value, str) and value.startswith(UNNAMED)
 
 
+def import_from_here() -> None:
+    """Makes the working directory importable, as it is not under an installed command."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
 def lookup(reference: Any) -> Any:
     """The object that `package.module:name` names. Anything but a string is already the object."""
     if not isinstance(reference, str):
@@ -29,8 +35,7 @@ def lookup(reference: Any) -> Any:
     module, _, name = reference.partition(":")
     if not all(word.isidentifier() for word in f"{module}.{name}".split(".")):
         raise bad_value("", reference, "expected 'package.module:name'.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    import_from_here()
     try:
         return functools.reduce(getattr, name.split("."), importlib.import_module(module))
     except (ImportError, AttributeError) as error:

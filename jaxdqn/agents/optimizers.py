@@ -37,7 +37,8 @@ def check_optimizer(reference: Any, options: dict[str, Any]) -> None:
 
     def step(lr: jax.Array) -> None:
         optimizer, params = make_optimizer(reference, options, lr), {"kernel": jnp.zeros((2, 2))}
-        if any(isinstance(value, str) for value in options.values()):  # a mistyped number arrives as text
+        # A mistyped number arrives as text. A user's own optimiser may need the real parameters, so it is not tried.
+        if reference in _builtin() and any(isinstance(value, str) for value in options.values()):
             optimizer.update(params, optimizer.init(params), params)
 
     try:

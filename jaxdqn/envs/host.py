@@ -22,7 +22,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from jaxdqn.envs.base import TimeStep
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.naming import lookup
+from jaxdqn.naming import import_from_here, lookup
 from jaxdqn.spec import Leaf, PyTree, Spec, bounds_of
 
 _open: dict[int, gymnasium.vector.VectorEnv] = {}
@@ -109,6 +109,7 @@ class Gymnasium:
     def open(self, num_envs: int) -> gymnasium.vector.VectorEnv:
         """Environments that reset in the step that ends an episode, so no reset step is ever stored."""
         if not self.is_atari:
+            import_from_here()  # an id may be `module:Name-v0`
 
             def one() -> gymnasium.Env:
                 return _Frames(gymnasium.make(self.name, **self.options), self.skip, self.repeat, self.sticky)

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from jaxdqn.errors import InputError, bad_value, suggest
 from jaxdqn.experiment.presets import presets
 from jaxdqn.experiment.sweep import MAX_RUNS, Point, Sweep, expand
-from jaxdqn.settings import STATIC, Count, Part, Percent, in_steps, to_table
+from jaxdqn.settings import STATIC, Count, Part, Percent, flatten, in_steps, to_table
 from jaxdqn.trainer import Trainer
 
 FREE_KEYS = ("checkpoint", "memory_gb")
@@ -116,7 +116,8 @@ def make_request(
     changes = dict(overrides)
     listed = changes.pop("seeds", table.get("seeds", 1))
     base = base.update(changes)
-    chosen, points = _seeds(listed if seeds is None else seeds), expand(table.get("sweep"), sweep, changes)
+    chosen = _seeds(listed if seeds is None else seeds)
+    points = expand(table.get("sweep"), sweep, {*changes, *flatten(changes)})
     if not isinstance(config, Trainer) and any("steps" not in table | changes | point for point in points):
         raise InputError("needs a value: the environment steps in each run, such as 100_000.", "steps")
     if len(chosen) * len(points) > MAX_RUNS:

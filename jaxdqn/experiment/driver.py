@@ -88,7 +88,7 @@ class Driver:
                     self.directory.write_manifest(self.manifest)
         except jax.errors.JaxRuntimeError as error:
             reason = str(error).strip().splitlines()[-1]
-            raise RunError(f"training failed: {reason}\nThe last checkpoint in {self.path} is whole.") from error
+            raise RunError(f"training failed: {reason}\nAny checkpoint in {self.path} is whole.") from error
         finally:
             if jax.process_count() == 1:
                 self.checkpoints.wait()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.settings import Part, is_under
+from jaxdqn.settings import Part, flatten, is_under
 
 MAX_RUNS = 100_000
 
@@ -50,8 +50,9 @@ def expand(from_file: Any, given: Sweep | None, overridden: Collection[str]) -> 
     """Every point of `given`, crossed with what the file sweeps over other keys. A given list replaces the file's."""
     inner = _points({} if given is None else given)
     swept = {key for point in inner for key in point}
+    within = {key for point in inner for key in flatten(point)}
     whole = {key for point in inner for key, value in point.items() if isinstance(value, Part)}
-    if both := sorted(key for key in overridden if key in swept or is_under(key, whole)):
+    if both := sorted(key for key in overridden if key in swept | within or is_under(key, whole)):
         raise InputError("is both set and swept. Keep one.", both[0])
     outer: list[Point] = []
     for point in _points({} if from_file is None or isinstance(given, list | tuple) else from_file):

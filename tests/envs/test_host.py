@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import ale_py
 import jax
 import jax.numpy as jnp
@@ -62,6 +65,12 @@ def test_an_environment_that_raises_leaves_the_last_checkpoint_whole(monkeypatch
     toys.HostCounter.fail_after, steps = float("inf"), []
     result = tiny("out", COUNTER, callbacks=[lambda rows: steps.append(rows[0]["step"])])
     assert steps[0] > 100 and result.metrics.step.is_unique and result.summary.status[0] == "finished"
+
+
+def test_an_id_can_name_a_module_in_the_working_directory(monkeypatch):
+    monkeypatch.setattr("sys.path", [path for path in sys.path if path])
+    Path("my_games.py").write_text("import gymnasium\ngymnasium.register('Mine-v0', 'tests.toys:HostCounter')\n")
+    assert jaxdqn.Env(id="gymnasium:my_games:Mine-v0").build().spec.leaves[0].shape == (2,)
 
 
 def test_a_missing_extra_gets_the_install_command(monkeypatch):

@@ -77,6 +77,8 @@ def test_grids_lists_and_their_overrides():
         ({"env.id": "gymnasium:CartPole"}, {}, "needs its version"),
         ({"horizon": 500, "agent.lr_schedule": {"kind": "linear", "end": 0, "steps": 500}}, {}, "would reach zero"),
         ({}, {"sweep": {"agent": [jaxdqn.DQN(), jaxdqn.PQN()]}}, "both set and swept"),
+        ({}, {"sweep": {"agent.network": [{"hidden": [4]}, {"hidden": [5]}]}}, "both set and swept"),
+        ({"agent": {"lr": 0.1}}, {"sweep": {"agent.lr": [0.2, 0.3]}}, "both set and swept"),
         ({"agent.network": "cnn"}, {}, r"\[H, W, C\]"),
         ({"env.id": "Runner", "agent.replay.capacity": 5e8}, {}, r"needs about [\d,.]+ GB"),
         ({"start_from.dir": "nowhere"}, {}, "not a run directory"),
@@ -106,6 +108,15 @@ def test_config_toml_is_resolved_and_repeats_the_experiment():
     assert list(result.summary["agent.gamma"]) == [0.99, 0.99, 0.5, 0.5]
     jaxdqn.run("a/config.toml", out="b", quiet=True)
     assert contents("a") == contents("b")
+
+
+def test_a_users_optimiser_may_depend_on_the_parameters_names():
+    def freezing(lr, frozen):
+        labels = {"torso": "free", "head": "free", frozen: "frozen"}
+        return optax.multi_transform({"free": optax.sgd(lr), "frozen": optax.set_to_zero()}, labels)
+
+    agent = jaxdqn.DQN(optimizer=freezing, optimizer_options={"frozen": "torso"})
+    assert jaxdqn.Trainer("CartPole-v1", agent=agent).resolve().agent.optimizer is freezing
 
 
 def test_the_fixed_presets_exist():
