@@ -24,9 +24,7 @@ def main(names: tuple[str, ...], repeats: int, peers: str | None, out: Path) -> 
     Results are added to OUT/speed.json and drawn in OUT/speed.png.
     """
     began = time.monotonic()
-    script = (
-        "from jaxdqn.experiment import devices as d; d.configure(); print(d.describe() + ', jax', d.jax.__version__)"
-    )
+    script = "from jaxdqn.runtime import devices as d; d.configure(); print(d.describe() + ', jax', d.jax.__version__)"
     hardware = compare.python("-c", script)
     options = compare.Options("CPU" not in hardware, repeats, peers)
     rows = compare.workloads(options.on_gpu)

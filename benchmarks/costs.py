@@ -40,7 +40,7 @@ def curves(repeats: int) -> dict[str, Any]:
         sizes = {"env.num_envs": count, "agent.batch_size": max(count, 128), "agent.warmup_steps": 2 * count}
         return _rate("wide", sizes | {"steps": count * max(100, min(8000, 2**21 // count))})
 
-    from jaxdqn.experiment import devices
+    from jaxdqn.runtime import devices
 
     devices.configure()
     import jax
@@ -99,7 +99,8 @@ def _fresh(function: str, *arguments: Any, **variables: str) -> Any:
 
 
 def _peak(changes: Config) -> dict[str, float]:
-    from jaxdqn.experiment import config, plan, program
+    from jaxdqn.request import config
+    from jaxdqn.runtime import plan, program
 
     timed_run("cartpole", QUIET | changes)
     import jax
@@ -132,7 +133,8 @@ def memory(repeats: int) -> dict[str, Any]:
 
 
 def _first_step() -> float:
-    from jaxdqn.experiment import devices, run  # noqa: F401
+    from jaxdqn import experiment  # noqa: F401
+    from jaxdqn.runtime import devices
 
     devices.configure()
     import gymnax  # noqa: F401

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import jaxdqn
-from jaxdqn.experiment import stats
+from jaxdqn.analysis import stats
 
 FIRST_SEED = 1000  # the presets were tuned on seeds below this
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}

@@ -57,7 +57,7 @@ def timed_run(config: Any, changes: Config) -> dict[str, Any]:
 
 
 def jaxdqn_side(name: str, changes: Config, slices: int) -> Side:
-    from jaxdqn.experiment import devices
+    from jaxdqn.runtime import devices
 
     devices.configure()
     import gymnax  # noqa: F401 (so that importing it is not timed as compiling)

@@ -1,9 +1,9 @@
 """`python -m benchmarks.sizing`: prints how many runs of each preset fit on a GPU, by the memory estimate."""
 
-from jaxdqn.experiment.config import make_request
-from jaxdqn.experiment.plan import run_bytes
-from jaxdqn.experiment.presets import presets
-from jaxdqn.experiment.program import Program
+from jaxdqn.request.config import make_request
+from jaxdqn.request.presets import presets
+from jaxdqn.runtime.plan import run_bytes
+from jaxdqn.runtime.program import Program
 
 USABLE = 0.75  # the share of a card that JAX takes by default
 

@@ -6,10 +6,10 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from jaxdqn.experiment.config import Experiment
-from jaxdqn.experiment.text import label
+from jaxdqn.request.config import Experiment
 from jaxdqn.schedules import Schedule
 from jaxdqn.settings import Part, fields, to_table
+from jaxdqn.store.text import label
 
 PREFACE = """# Settings
 

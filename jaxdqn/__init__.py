@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxdqn.agents import DQN as DQN
     from jaxdqn.agents import PQN as PQN
+    from jaxdqn.analysis.playback import play as play
+    from jaxdqn.analysis.playback import score as score
+    from jaxdqn.analysis.report import report as report
+    from jaxdqn.analysis.results import load_result as load_result
+    from jaxdqn.driver.tensorboard import TensorBoard as TensorBoard
     from jaxdqn.envs import Env as Env
     from jaxdqn.errors import InputError as InputError
     from jaxdqn.errors import RunError as RunError
-    from jaxdqn.experiment.playback import play as play
-    from jaxdqn.experiment.playback import score as score
-    from jaxdqn.experiment.policy import load_policy as load_policy
-    from jaxdqn.experiment.report import report as report
-    from jaxdqn.experiment.results import load_result as load_result
-    from jaxdqn.experiment.run import run as run
-    from jaxdqn.experiment.tensorboard import TensorBoard as TensorBoard
+    from jaxdqn.experiment import run as run
     from jaxdqn.losses import Loss as Loss
     from jaxdqn.networks.torsos import CNN as CNN
     from jaxdqn.networks.torsos import MLP as MLP
+    from jaxdqn.store.policy import load_policy as load_policy
     from jaxdqn.trainer import Trainer as Trainer
 
 _HOMES = {
@@ -33,14 +33,14 @@ _HOMES = {
     "MLP": "networks.torsos",
     "PQN": "agents",
     "RunError": "errors",
-    "TensorBoard": "experiment.tensorboard",
+    "TensorBoard": "driver.tensorboard",
     "Trainer": "trainer",
-    "load_policy": "experiment.policy",
-    "load_result": "experiment.results",
-    "play": "experiment.playback",
-    "score": "experiment.playback",
-    "report": "experiment.report",
-    "run": "experiment.run",
+    "load_policy": "store.policy",
+    "load_result": "analysis.results",
+    "play": "analysis.playback",
+    "score": "analysis.playback",
+    "report": "analysis.report",
+    "run": "experiment",
 }
 _MODULES = ("agents", "bootstraps", "explorers", "losses", "networks", "replay", "schedules", "targets")
 __all__ = list(_HOMES)

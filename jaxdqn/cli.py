@@ -11,7 +11,7 @@ import click
 
 import jaxdqn
 from jaxdqn.errors import InputError, RunError
-from jaxdqn.experiment.text import printable
+from jaxdqn.store.text import printable
 
 
 def _value(text: str) -> Any:
@@ -126,7 +126,8 @@ def train(
         callbacks=[jaxdqn.TensorBoard(tensorboard)] if tensorboard else [],
         **options,
     )
-    from jaxdqn.experiment import cluster, comparison
+    from jaxdqn.analysis import comparison
+    from jaxdqn.runtime import cluster
 
     if cluster.is_leader():
         if len(result.runs) <= 32:
@@ -177,7 +178,7 @@ def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
 def list_choices() -> None:
     """List the presets and the environments."""
     from jaxdqn.envs.catalog import discrete_ids
-    from jaxdqn.experiment.presets import describe, presets
+    from jaxdqn.request.presets import describe, presets
 
     click.echo("Presets")
     for name, path in presets().items():

@@ -5,7 +5,7 @@ import pytest
 
 import jaxdqn
 from jaxdqn import cli
-from jaxdqn.experiment import devices
+from jaxdqn.runtime import devices
 from tests.helpers import tiny_arguments
 
 

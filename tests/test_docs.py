@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jaxdqn import cli
-from jaxdqn.experiment.config import make_request
+from jaxdqn.request.config import make_request
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,9 +32,9 @@ def shortened(*arguments):
 
 @pytest.mark.parametrize(("language", "text"), list(examples()))
 def test_an_example_runs(language, text, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("jaxdqn.experiment.run"), "make_request", shortened)
+    monkeypatch.setattr(importlib.import_module("jaxdqn.experiment"), "make_request", shortened)
     monkeypatch.setattr(
-        "jaxdqn.experiment.spread.compiler_options", lambda *_, **__: {"xla_backend_optimization_level": 0}
+        "jaxdqn.runtime.spread.compiler_options", lambda *_, **__: {"xla_backend_optimization_level": 0}
     )
     path = Path("example")
     path.write_text(text)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import jaxdqn
-from jaxdqn.experiment import cluster
+from jaxdqn.runtime import cluster
 from tests.helpers import committed, contents, finish, spawn, stop_at, tiny, tiny_arguments, wait_for
 
 OFTEN = {"steps": 20_000, "log.every_steps": "5%", "checkpoint.seconds": 0}

@@ -5,11 +5,11 @@ import re
 import jax
 import pytest
 
-from jaxdqn.experiment.config import make_request
-from jaxdqn.experiment.devices import compiler_options
-from jaxdqn.experiment.presets import presets
-from jaxdqn.experiment.program import Program
-from jaxdqn.experiment.spread import Spread
+from jaxdqn.request.config import make_request
+from jaxdqn.request.presets import presets
+from jaxdqn.runtime.devices import compiler_options
+from jaxdqn.runtime.program import Program
+from jaxdqn.runtime.spread import Spread
 
 
 def traced(preset, changes, width, platform="cpu"):

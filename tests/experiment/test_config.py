@@ -7,11 +7,11 @@ import pytest
 import tomli_w
 
 import jaxdqn
-from jaxdqn.experiment.config import make_request
-from jaxdqn.experiment.manifest import Manifest
-from jaxdqn.experiment.presets import presets
-from jaxdqn.experiment.registry import config_table, register
-from jaxdqn.experiment.sweep import to_sweep
+from jaxdqn.admission.reconcile import config_table, register
+from jaxdqn.request.config import make_request
+from jaxdqn.request.presets import presets
+from jaxdqn.request.sweep import to_sweep
+from jaxdqn.store.manifest import Manifest
 from tests.helpers import contents, tiny
 
 CLEAN = 'steps = 1000000\n[env]\nid = "CartPole-v1"\n[agent]\nlr = 1.0\n'
@@ -90,7 +90,7 @@ def test_grids_lists_and_their_overrides():
     ],
 )
 def test_bad_input_is_refused_before_anything_is_compiled_or_written(changes, options, message, monkeypatch):
-    monkeypatch.setattr("jaxdqn.experiment.spread.Spread.prepare", None)
+    monkeypatch.setattr("jaxdqn.runtime.spread.Spread.prepare", None)
     with pytest.raises(jaxdqn.InputError, match=message):
         tiny("out", changes, **options)
     assert not list(Path().iterdir())

@@ -9,12 +9,12 @@ import scipy.stats
 from matplotlib.figure import Figure
 
 import jaxdqn
-from jaxdqn.experiment import comparison, stats
-from jaxdqn.experiment.config import make_request
-from jaxdqn.experiment.directory import Directory
-from jaxdqn.experiment.manifest import Manifest, Record, Setting
-from jaxdqn.experiment.registry import register
-from jaxdqn.experiment.results import Result
+from jaxdqn.admission.reconcile import register
+from jaxdqn.analysis import comparison, stats
+from jaxdqn.analysis.results import Result
+from jaxdqn.request.config import make_request
+from jaxdqn.store.directory import Directory
+from jaxdqn.store.manifest import Manifest, Record, Setting
 
 
 def write_run(path, scores):

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jaxdqn
-from jaxdqn.experiment import fingerprint
-from jaxdqn.experiment.checkpoints import ocp
-from jaxdqn.experiment.directory import Directory
+from jaxdqn.runtime import fingerprint
+from jaxdqn.store.checkpoints import ocp
+from jaxdqn.store.directory import Directory
 from tests.helpers import (
     ROOT,
     committed,
@@ -179,9 +179,7 @@ def test_a_damaged_checkpoint_is_named_and_a_moved_directory_resumes(capsys):
     assert 200 < seen[0]["step"] <= 1000 and contents(moved) == contents("whole")
 
 
-@pytest.mark.parametrize(
-    "where", ["jaxdqn.experiment.checkpoints.ocp.save_async", "jaxdqn.experiment.checkpoints.replacing"]
-)
+@pytest.mark.parametrize("where", ["jaxdqn.store.checkpoints.ocp.save_async", "jaxdqn.store.checkpoints.replacing"])
 def test_a_failed_save_is_reported_and_leaves_the_last_good_one(where, monkeypatch, capsys):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

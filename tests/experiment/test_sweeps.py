@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxdqn
-from jaxdqn.experiment import comparison, plan
-from jaxdqn.experiment.spread import Spread
+from jaxdqn.analysis import comparison
+from jaxdqn.runtime import plan
+from jaxdqn.runtime.spread import Spread
 from tests.helpers import TINY, contents, policy_bits, stop_at, tiny, train
 
 CNN = {"env.id": "Breakout-MinAtar", "agent.network": "cnn", "steps": 600}
@@ -20,7 +21,7 @@ def test_a_hundred_runs_compile_their_loop_once(monkeypatch):
         if event.endswith("backend_compile_duration"):
             compiled.append(fun_name)
 
-    monkeypatch.setattr("jaxdqn.experiment.wave.Wave.save", lambda *_: None)
+    monkeypatch.setattr("jaxdqn.driver.wave.Wave.save", lambda *_: None)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         result = tiny(seeds=20, sweep={"agent.lr": np.logspace(-4, -2, 5)})

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdqn.experiment.config import make_request
 from jaxdqn.networks import MLP, Implicit, Scalar, inputs
 from jaxdqn.networks.heads import NoisyDense, _cosines
 from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.request.config import make_request
 from jaxdqn.spec import Leaf, Spec
 
 SPEC = Spec((Leaf((3,), "float32"),), 4)

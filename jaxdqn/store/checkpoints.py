@@ -17,10 +17,10 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from jaxdqn.errors import InputError
-from jaxdqn.experiment import cluster
-from jaxdqn.experiment.files import replacing
-from jaxdqn.experiment.program import TALLY, Arrays, Program
-from jaxdqn.experiment.spread import Spread
+from jaxdqn.runtime import cluster
+from jaxdqn.runtime.program import TALLY, Arrays, Program
+from jaxdqn.runtime.spread import Spread
+from jaxdqn.store.files import replacing
 
 _INDEX = "index.json"
 

@@ -13,17 +13,17 @@ from typing import Any
 
 import jax
 
+from jaxdqn.driver.progress import Display
+from jaxdqn.driver.wave import Wave
 from jaxdqn.errors import RunError
-from jaxdqn.experiment import cluster
-from jaxdqn.experiment.checkpoints import Checkpoints
-from jaxdqn.experiment.directory import Directory, Row
-from jaxdqn.experiment.lanes import Lanes
-from jaxdqn.experiment.manifest import Manifest
-from jaxdqn.experiment.plan import Placement, device_order
-from jaxdqn.experiment.program import Program
-from jaxdqn.experiment.progress import Display
-from jaxdqn.experiment.spread import Spread
-from jaxdqn.experiment.wave import Wave
+from jaxdqn.runtime import cluster
+from jaxdqn.runtime.lanes import Lanes
+from jaxdqn.runtime.plan import Placement, device_order
+from jaxdqn.runtime.program import Program
+from jaxdqn.runtime.spread import Spread
+from jaxdqn.store.checkpoints import Checkpoints
+from jaxdqn.store.directory import Directory, Row
+from jaxdqn.store.manifest import Manifest
 
 Callback = Callable[[list[Row]], Any]
 """Gets the rows that were just added to metrics.csv. Returning True stops training."""

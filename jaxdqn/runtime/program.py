@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from jaxdqn.experiment import fingerprint
-from jaxdqn.experiment.config import Experiment
-from jaxdqn.experiment.manifest import Code
-from jaxdqn.experiment.registry import digest
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.request.config import Experiment
+from jaxdqn.request.identity import digest
+from jaxdqn.runtime import fingerprint
 from jaxdqn.settings import to_table
 from jaxdqn.spec import Metrics, PyTree
 from jaxdqn.trainer import Loop, TrainState
@@ -172,14 +171,14 @@ class Program:
         return loop.evaluate(weights, loop.evaluation_key(seed, iteration))
 
     @functools.cached_property
-    def code(self) -> Code:
+    def code(self) -> dict[str, str]:
         env = self.settings.env
         host_code = fingerprint.of_source(env.source().code()) if env.on_host else ""
-        return Code(
-            program=fingerprint.of_program(*self._jaxprs, host_code),
-            source=fingerprint.of_source(self.settings) + host_code,
-            runtime=" ".join(f"{name}={version}" for name, version in fingerprint.versions().items()),
-        )
+        return {
+            "program": fingerprint.of_program(*self._jaxprs, host_code),
+            "source": fingerprint.of_source(self.settings) + host_code,
+            "runtime": " ".join(f"{name}={version}" for name, version in fingerprint.versions().items()),
+        }
 
     @property
     def state_bytes(self) -> int:

@@ -13,21 +13,21 @@ from typing import Any
 
 import jax
 
+from jaxdqn.admission.admit import Admitted, admit
+from jaxdqn.admission.reconcile import Run, config_table
+from jaxdqn.analysis.results import Result, load_result
+from jaxdqn.driver.driver import Callback, Driver
+from jaxdqn.driver.progress import Display
+from jaxdqn.driver.wave import columns
 from jaxdqn.envs.config import forget_sources
 from jaxdqn.errors import InputError, RunError
-from jaxdqn.experiment import cluster, devices, fingerprint, plan
-from jaxdqn.experiment.admission import Admitted, admit
-from jaxdqn.experiment.checkpoints import Checkpoints
-from jaxdqn.experiment.config import make_request
-from jaxdqn.experiment.directory import Directory, peek
-from jaxdqn.experiment.driver import Callback, Driver
-from jaxdqn.experiment.program import Program
-from jaxdqn.experiment.progress import Display
-from jaxdqn.experiment.registry import Run, config_table
-from jaxdqn.experiment.results import Result, load_result
-from jaxdqn.experiment.sweep import Sweep
-from jaxdqn.experiment.wave import columns
+from jaxdqn.request.config import make_request
+from jaxdqn.request.sweep import Sweep
+from jaxdqn.runtime import cluster, devices, fingerprint, plan
+from jaxdqn.runtime.program import Program
 from jaxdqn.settings import flatten, to_table
+from jaxdqn.store.checkpoints import Checkpoints
+from jaxdqn.store.directory import Directory, peek
 from jaxdqn.trainer import Trainer
 
 
@@ -80,7 +80,7 @@ def run(
         admitted = admit(request, None if out is None else Path(out).expanduser(), allow_code_change)
     programs = dict.fromkeys(admitted.programs.values())
     found = hashlib.sha256(admitted.before.model_dump_json().encode()).hexdigest()[:16]
-    cluster.check_agreement({"code": [p.code.program for p in programs], "directory": found})
+    cluster.check_agreement({"code": [p.code["program"] for p in programs], "directory": found})
     if pending := [run for run in admitted.programs if not admitted.manifest.runs[run.number].is_done]:
         _train(admitted, pending, callbacks, display)
     else:

@@ -12,10 +12,10 @@ import filelock
 import tomli_w
 
 from jaxdqn.errors import InputError
-from jaxdqn.experiment import manifest as manifests
-from jaxdqn.experiment.files import PARTIAL, replacing
-from jaxdqn.experiment.manifest import Manifest
-from jaxdqn.experiment.text import cell
+from jaxdqn.store import manifest as manifests
+from jaxdqn.store.files import PARTIAL, replacing
+from jaxdqn.store.manifest import Manifest
+from jaxdqn.store.text import cell
 
 METRICS = "metrics.csv"
 _LOCK = ".lock"

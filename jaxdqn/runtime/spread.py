@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdqn.experiment.devices import Device, compiler_options
-from jaxdqn.experiment.program import Program
+from jaxdqn.runtime.devices import Device, compiler_options
+from jaxdqn.runtime.program import Program
 from jaxdqn.spec import PyTree
 
 _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()

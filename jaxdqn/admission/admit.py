@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 
+from jaxdqn.admission.reconcile import Mismatch, Run, digest, rebuild, register
 from jaxdqn.errors import InputError
-from jaxdqn.experiment import fingerprint
-from jaxdqn.experiment.config import Experiment, Request
-from jaxdqn.experiment.directory import peek
-from jaxdqn.experiment.manifest import Manifest
-from jaxdqn.experiment.policy import initial_weights
-from jaxdqn.experiment.program import Program
-from jaxdqn.experiment.registry import Mismatch, Run, digest, rebuild, register
+from jaxdqn.request.config import Experiment, Request
+from jaxdqn.runtime import fingerprint
+from jaxdqn.runtime.program import Program
 from jaxdqn.settings import to_table
+from jaxdqn.store.directory import peek
+from jaxdqn.store.manifest import Code, Manifest
+from jaxdqn.store.policy import initial_weights
 
 
 @dataclasses.dataclass
@@ -39,7 +39,7 @@ def _check_code(before: Manifest, manifest: Manifest, programs: dict[int, Progra
     """`programs` are by setting. An edit can change a program's key, so each setting remembers the one it had."""
     notes = []
     for index, program in programs.items():
-        setting, new = manifest.settings[index], program.code
+        setting, new = manifest.settings[index], Code(**program.code)
         old = before.code.get(setting.code or program.key, new)
         upgraded = old.runtime != new.runtime
         if old.source != new.source if upgraded else old.program != new.program:

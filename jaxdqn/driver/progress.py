@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from jaxdqn.experiment.directory import Row
-from jaxdqn.experiment.text import printable
+from jaxdqn.store.directory import Row
+from jaxdqn.store.text import printable
 
 _LINE_SECONDS = 10
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from jaxdqn.experiment.devices import Device
-from jaxdqn.experiment.spread import Spread
+from jaxdqn.runtime.devices import Device
+from jaxdqn.runtime.spread import Spread
 from jaxdqn.spec import PyTree
 
 

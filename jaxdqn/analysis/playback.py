@@ -14,10 +14,10 @@ from jaxdqn.envs import Env
 from jaxdqn.envs.render import renderer
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.evaluation import Evaluation, evaluate
-from jaxdqn.experiment.manifest import Manifest, read_manifest
-from jaxdqn.experiment.policy import Policy, load_policy
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.settings import flatten, is_under, nest
+from jaxdqn.store.manifest import Manifest, read_manifest
+from jaxdqn.store.policy import Policy, load_policy
 
 Overrides = Mapping[str, Any] | None
 

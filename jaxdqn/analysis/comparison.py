@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from jaxdqn.analysis import stats
+from jaxdqn.analysis.results import Result
 from jaxdqn.errors import InputError, suggest
-from jaxdqn.experiment import stats
-from jaxdqn.experiment.manifest import Setting
-from jaxdqn.experiment.results import Result
-from jaxdqn.experiment.text import label
 from jaxdqn.naming import UNNAMED
 from jaxdqn.settings import flatten, is_under
+from jaxdqn.store.manifest import Setting
+from jaxdqn.store.text import label
 
 MAX_PAIRED = 8
 """With more settings than this, only the best is compared with the others."""

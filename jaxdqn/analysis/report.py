@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from jaxdqn.analysis import comparison
+from jaxdqn.analysis.plots import draw_curves
+from jaxdqn.analysis.results import Result, load_result
 from jaxdqn.errors import InputError
-from jaxdqn.experiment import comparison
-from jaxdqn.experiment.plots import draw_curves
-from jaxdqn.experiment.results import Result, load_result
 
 
 @dataclasses.dataclass(frozen=True)

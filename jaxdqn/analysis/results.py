@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxdqn.experiment.directory import read_metrics
-from jaxdqn.experiment.manifest import Manifest, read_manifest
+from jaxdqn.store.directory import read_metrics
+from jaxdqn.store.manifest import Manifest, read_manifest
 
 
 @dataclasses.dataclass(frozen=True)

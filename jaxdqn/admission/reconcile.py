@@ -1,41 +1,22 @@
 """Fits a request into a run directory's manifest: which runs exist, which are new, and what must be refused."""
 
-import dataclasses
-import hashlib
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.experiment.config import FREE_KEYS, Experiment, Request
-from jaxdqn.experiment.manifest import Manifest, Record, Setting
-from jaxdqn.experiment.sweep import Point, to_sweep
-from jaxdqn.experiment.text import label
 from jaxdqn.naming import UNNAMED
-from jaxdqn.settings import Part, flatten, is_under, to_table
+from jaxdqn.request.config import Experiment, Request, Run
+from jaxdqn.request.identity import FREE_KEYS, deciding, digest
+from jaxdqn.request.sweep import Point, to_sweep
+from jaxdqn.settings import Part, to_table
+from jaxdqn.store.manifest import Manifest, Record, Setting
+from jaxdqn.store.text import label
 
 _ABSENT = "<absent>"
 
 
 class Mismatch(InputError):
     """The directory holds a different experiment."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Run:
-    number: int
-    seed: int
-    settings: Experiment  # resolved
-
-
-def _without(table: Mapping[str, Any], keys: Any) -> dict[str, Any]:
-    """`table`, flattened, less `keys` and everything under them."""
-    return {path: v for path, v in flatten(table).items() if not is_under(path, keys)}
-
-
-def digest(table: Mapping[str, Any], ignore: Any = ()) -> str:
-    text = json.dumps(_without(table, (*FREE_KEYS, *ignore)), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _at(table: Any, path: str) -> Any:
@@ -70,7 +51,7 @@ def rebuild(base: Experiment, request: Request, stored: Setting) -> tuple[Experi
 
 
 def _check_same(stored: Setting, rebuilt: Experiment, ignore: list[str]) -> None:
-    old, new = (_without(table, [*FREE_KEYS, *ignore]) for table in (stored.values, to_table(rebuilt)))
+    old, new = (deciding(table, ignore) for table in (stored.values, to_table(rebuilt)))
     # A key that only one side has either follows a change of kind, or came with a later release.
     own = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
     changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(own)

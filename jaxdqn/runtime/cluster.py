@@ -14,7 +14,7 @@ from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
 
 from jaxdqn.errors import InputError, RunError
-from jaxdqn.experiment import devices
+from jaxdqn.runtime import devices
 
 HEARTBEAT_SECONDS = 60
 

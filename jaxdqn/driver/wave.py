@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdqn.experiment.checkpoints import Checkpoints
-from jaxdqn.experiment.directory import Row
-from jaxdqn.experiment.policy import initial_weights, save_policy
-from jaxdqn.experiment.program import COLLECTS, LEARNS, Arrays, Program, hyperparameters
-from jaxdqn.experiment.registry import Run
-from jaxdqn.experiment.spread import Spread
+from jaxdqn.admission.reconcile import Run
+from jaxdqn.runtime.program import COLLECTS, LEARNS, Arrays, Program, hyperparameters
+from jaxdqn.runtime.spread import Spread
+from jaxdqn.store.checkpoints import Checkpoints
+from jaxdqn.store.directory import Row
+from jaxdqn.store.policy import initial_weights, save_policy
 from jaxdqn.trainer import PER_EPISODE
 
 CHUNK_SECONDS = 0.5

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pydantic
 
 from jaxdqn.errors import InputError
-from jaxdqn.experiment.files import replacing
+from jaxdqn.store.files import replacing
 
 FORMAT = 1
 NAME = "manifest.json"

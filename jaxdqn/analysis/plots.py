@@ -7,9 +7,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from jaxdqn.experiment import stats
-from jaxdqn.experiment.comparison import Group, curves
-from jaxdqn.experiment.text import printable
+from jaxdqn.analysis import stats
+from jaxdqn.analysis.comparison import Group, curves
+from jaxdqn.store.text import printable
 
 _COLOURS = (
     "#0072b2",

@@ -12,13 +12,11 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field
 
 from jaxdqn.errors import InputError, bad_value, suggest
-from jaxdqn.experiment.presets import presets
-from jaxdqn.experiment.sweep import MAX_RUNS, Point, Sweep, expand
+from jaxdqn.request.identity import FREE_KEYS
+from jaxdqn.request.presets import presets
+from jaxdqn.request.sweep import MAX_RUNS, Point, Sweep, expand
 from jaxdqn.settings import STATIC, Count, Part, Percent, flatten, in_steps, to_table
 from jaxdqn.trainer import Trainer
-
-FREE_KEYS = ("checkpoint", "memory_gb")
-"""Settings that change no result, and so may differ from one start of an experiment to the next."""
 
 
 class Log(Part):
@@ -67,6 +65,13 @@ class Request:
     def keys(self) -> list[str]:
         """The swept keys."""
         return list(dict.fromkeys(key for point in self.points for key in point))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    number: int
+    seed: int
+    settings: Experiment  # resolved
 
 
 def read_config(config: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:

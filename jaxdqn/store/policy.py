@@ -16,16 +16,16 @@ from flax import traverse_util
 
 from jaxdqn.agents import DQN, Agent
 from jaxdqn.errors import InputError, bad_value, under
-from jaxdqn.experiment.config import StartFrom
-from jaxdqn.experiment.files import replacing
-from jaxdqn.experiment.manifest import read_manifest
 from jaxdqn.naming import lookup
 from jaxdqn.networks.heads import Prediction
 from jaxdqn.networks.inputs import Moments
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.torsos import Custom
+from jaxdqn.request.config import StartFrom
 from jaxdqn.settings import Part, nest, to_table
 from jaxdqn.spec import Leaf, PyTree, Spec
+from jaxdqn.store.files import replacing
+from jaxdqn.store.manifest import read_manifest
 
 
 def _path(directory: str | os.PathLike[str], run: int) -> Path:

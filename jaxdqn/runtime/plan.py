@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import jax
 
 from jaxdqn.errors import InputError
-from jaxdqn.experiment import devices
-from jaxdqn.experiment.program import Program
-from jaxdqn.experiment.registry import Run
+from jaxdqn.request.config import Run
+from jaxdqn.runtime import devices
+from jaxdqn.runtime.program import Program
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The one host loop, and all that it shows."""

@@ -1,0 +1,1 @@
+"""What was asked for: settings, seeds and a sweep."""

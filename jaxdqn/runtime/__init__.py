@@ -1,0 +1,1 @@
+"""Traces a run, places it on devices, compiles it and calls it."""

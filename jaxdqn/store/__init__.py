@@ -1,0 +1,1 @@
+"""What is on disk, and its migrations. It knows arrays and tables, not devices."""
