@@ -1,7 +1,7 @@
 """`python -m benchmarks.sizing`: prints how many runs of each preset fit on a GPU, by the memory estimate."""
 
-from jaxdqn.request.config import make_request
 from jaxdqn.request.presets import presets
+from jaxdqn.request.request import make_request
 from jaxdqn.runtime.plan import run_bytes
 from jaxdqn.runtime.program import Program
 

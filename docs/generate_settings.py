@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from jaxdqn.request.config import Experiment
+from jaxdqn.request.experiment import Experiment
 from jaxdqn.schedules import Schedule
 from jaxdqn.settings import Part, fields, to_table
 from jaxdqn.store.text import label

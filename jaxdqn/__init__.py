@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxdqn.agents import PQN as PQN
     from jaxdqn.analysis.playback import play as play
     from jaxdqn.analysis.playback import score as score
+    from jaxdqn.analysis.policies import load_policy as load_policy
     from jaxdqn.analysis.report import report as report
     from jaxdqn.analysis.results import load_result as load_result
     from jaxdqn.driver.tensorboard import TensorBoard as TensorBoard
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from jaxdqn.losses import Loss as Loss
     from jaxdqn.networks.torsos import CNN as CNN
     from jaxdqn.networks.torsos import MLP as MLP
-    from jaxdqn.store.policy import load_policy as load_policy
     from jaxdqn.trainer import Trainer as Trainer
 
 _HOMES = {
@@ -35,7 +35,7 @@ _HOMES = {
     "RunError": "errors",
     "TensorBoard": "driver.tensorboard",
     "Trainer": "trainer",
-    "load_policy": "store.policy",
+    "load_policy": "analysis.policies",
     "load_result": "analysis.results",
     "play": "analysis.playback",
     "score": "analysis.playback",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.networks.heads import Prediction, pick
-from jaxdqn.networks.qfunction import Networks
+from jaxdqn.networks.qfunction import Nets
 from jaxdqn.settings import Fraction, Part, Positive
 from jaxdqn.spec import Batch
 
@@ -21,7 +21,7 @@ class Backup(NamedTuple):
 
 
 class Bootstrap(Part):
-    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+    def __call__(self, nets: Nets, batch: Batch) -> Backup:
         raise NotImplementedError
 
 
@@ -32,7 +32,7 @@ def _greedy(values: Prediction) -> jax.Array:
 class Max(Bootstrap, kind="max"):
     """The target network's best action (Mnih et al. 2015)."""
 
-    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+    def __call__(self, nets: Nets, batch: Batch) -> Backup:
         values = nets.target(batch.next_obs)
         return Backup(batch.reward, _greedy(values), values)
 
@@ -40,7 +40,7 @@ class Max(Bootstrap, kind="max"):
 class Double(Bootstrap, kind="double"):
     """The online network chooses the action and the target network values it (van Hasselt et al. 2016)."""
 
-    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+    def __call__(self, nets: Nets, batch: Batch) -> Backup:
         return Backup(batch.reward, _greedy(nets.frozen(batch.next_obs)), nets.target(batch.next_obs))
 
 
@@ -54,7 +54,7 @@ class Munchausen(Bootstrap, kind="munchausen"):
     clip: Annotated[float, Field(le=0)] = -1.0
     """The floor on τ·log π."""
 
-    def __call__(self, nets: Networks, batch: Batch) -> Backup:
+    def __call__(self, nets: Nets, batch: Batch) -> Backup:
         log_taken = pick(nets.target(batch.obs).log_softmax(self.temperature), batch.action)
         bonus = self.alpha * jnp.clip(self.temperature * log_taken, self.clip, 0)
         values = nets.target(batch.next_obs)

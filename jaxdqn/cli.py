@@ -45,7 +45,10 @@ def _pairs(arguments: Iterable[str], parse: Any = _value) -> dict[str, Any]:
             raise InputError(f"expected KEY=VALUE, such as agent.lr=1e-3, not {argument!r}.")
         if key.strip() in pairs and parse is _values:
             raise InputError("is swept twice. List its values once, as KEY=V1,V2.", key.strip())
-        pairs[key.strip()] = parse(text)
+        try:
+            pairs[key.strip()] = parse(text)
+        except RecursionError:
+            raise InputError("has lists or tables that are nested too deeply.", key.strip()) from None
     return pairs
 
 
@@ -155,6 +158,7 @@ def report(directories: tuple[str, ...], metric: str, out: str | None) -> None:
 @click.option("--episodes", type=int, help="How many each policy plays. By default, 100.")
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
+@click.option("--allow-code-change", is_flag=True, help="Use the weights although the network has been edited.")
 def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Score saved policies, without learning."""
     _show("Mean over episodes", jaxdqn.score(directory, overrides=_pairs(settings), **options))
@@ -168,6 +172,7 @@ def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @click.option("--max-steps", type=click.IntRange(1, 10_000), default=500, show_default=True)
+@click.option("--allow-code-change", is_flag=True, help="Use the weights although the network has been edited.")
 def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Write a GIF of a saved policy playing."""
     path, total = jaxdqn.play(directory, overrides=_pairs(settings), **options)

@@ -22,7 +22,8 @@ class RunError(RuntimeError):
 
 
 def bad_value(key: str, value: object, reason: str) -> InputError:
-    return InputError(f"= {value!r}: {reason}", key)
+    shown = repr(value)
+    return InputError(f"= {shown if len(shown) <= 200 else shown[:200] + '...'}: {reason}", key)
 
 
 @contextmanager

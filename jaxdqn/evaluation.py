@@ -10,14 +10,14 @@ from pydantic import Field
 from jaxdqn.envs import VectorEnv
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.networks.heads import Prediction
-from jaxdqn.settings import Count, Part, Percent
+from jaxdqn.settings import Part, Percent, Steps
 from jaxdqn.spec import PyTree
 
 
 class Evaluation(Part):
-    every_steps: Count | Percent = "20%"
+    every_steps: Steps | Percent = "20%"
     """Environment steps between evaluations. There is always one at the end."""
-    episodes: Count = 16
+    episodes: Annotated[int, Field(ge=1, le=100_000)] = 16
     """Greedy episodes in each evaluation, each in an environment of its own."""
     max_steps: Annotated[int, Field(ge=1, lt=2**31)] = 30_000
     """Episodes are cut off at this length, and `eval_cut` counts those that were."""

@@ -11,7 +11,7 @@ from jaxdqn.bootstraps import Backup
 from jaxdqn.errors import bad_value
 from jaxdqn.naming import lookup
 from jaxdqn.networks.heads import Categorical, Head, Implicit, Prediction, Quantile, Scalar, pick
-from jaxdqn.networks.qfunction import Networks
+from jaxdqn.networks.qfunction import Nets
 from jaxdqn.settings import Part, Positive
 from jaxdqn.spec import Batch, Metrics
 
@@ -38,7 +38,7 @@ class Loss(Part):
 
     heads: ClassVar[tuple[type[Head], ...]] = (Head,)
 
-    def __call__(self, nets: Networks, batch: Batch) -> LossOutput:
+    def __call__(self, nets: Nets, batch: Batch) -> LossOutput:
         raise NotImplementedError
 
     @classmethod
@@ -52,14 +52,14 @@ class Function(Loss, kind="function"):
     function: Any
     """A function of `(nets, batch)`, or its `package.module:name`."""
 
-    def __call__(self, nets: Networks, batch: Batch) -> LossOutput:
+    def __call__(self, nets: Nets, batch: Batch) -> LossOutput:
         return lookup(self.function)(nets, batch)
 
 
 class TD(Loss):
     """Compares the online network with the bootstrap's target."""
 
-    def __call__(self, nets: Networks, batch: Batch) -> LossOutput:
+    def __call__(self, nets: Nets, batch: Batch) -> LossOutput:
         backup = jax.lax.stop_gradient(nets.bootstrap(nets, batch))
         online = nets.online(batch.obs)
         q = pick(online.q, batch.action)

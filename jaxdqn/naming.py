@@ -17,6 +17,11 @@ def is_unnamed(value: object) -> bool:
     return isinstance(value, str) and value.startswith(UNNAMED)
 
 
+def is_reference(value: object) -> bool:
+    """Whether `value` stands for a user's object, by name or not."""
+    return is_unnamed(value) or (isinstance(value, str) and bool(re.fullmatch(r"[\w.]+:[\w.]+", value)))
+
+
 def import_from_here() -> None:
     """Makes the working directory importable, as it is not under an installed command."""
     if os.getcwd() not in sys.path:

@@ -23,12 +23,18 @@ from jaxdqn.naming import is_unnamed, lookup, name_of
 TRACED = "traced"
 STATIC = "static"
 
-Count = Annotated[int, Field(ge=1)]
+MAX_DEPTH = 32
+"""How deeply tables, lists and dotted keys may nest."""
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Steps = Annotated[int, Field(ge=1, le=2**60)]
 Positive = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Percent = Annotated[str, Field(pattern=r"^(\d*[1-9]\d*(\.\d+)?|0*\.\d*[1-9]\d*) ?%$")]
 """A share of the run's `horizon`, such as "20%"."""
-Widths = Annotated[tuple[Count, ...], pydantic.BeforeValidator(lambda v: [v] if isinstance(v, int) else v)]
+Widths = Annotated[
+    tuple[Count, ...], Field(max_length=256), pydantic.BeforeValidator(lambda v: [v] if isinstance(v, int) else v)
+]
 Automatic = Literal["auto"]
 
 P = TypeVar("P", bound="Part")
@@ -127,11 +133,14 @@ class Part:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
     def __init__(self, **given: Any) -> None:
-        self._fill({name: getattr(type(self), name) for name in self._defaulted()}, given)
+        self._fill(_defaults(type(self)), given)
 
     @classmethod
-    def _defaulted(cls) -> list[str]:
-        return [name for name in fields(cls) if hasattr(cls, name)]
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        """The defaults, with `settings` made. Keys may be dotted paths."""
+        new = object.__new__(cls)
+        new._fill(_defaults(cls), nest(settings))
+        return new
 
     def _fill(self, values: dict[str, Any], changes: Mapping[str, Any], given: Iterable[str] = ()) -> None:
         known = fields(type(self))
@@ -205,6 +214,21 @@ class Part:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
 
 
+def _defaults(cls: type[Part]) -> dict[str, Any]:
+    """Read as given values are: `weight: float = 0` is a float, and `rate: Schedule = 1` a schedule."""
+    defaults = {}
+    for name, field in fields(cls).items():
+        if hasattr(cls, name):
+            value = getattr(cls, name)
+            if field.family and not isinstance(value, Part | Auto | None):
+                with under(name):
+                    value = _build(field.family, value, field.family(), may_be_auto=True)
+            elif isinstance(value, int | np.number) and float in field.types and int not in field.types:
+                value = float(value)
+            defaults[name] = value
+    return defaults
+
+
 def _convert(field: _Field, value: Any, current: Any) -> Any:
     if isinstance(value, jax.core.Tracer):
         return field.family.adopt(value) if field.family else value
@@ -265,9 +289,21 @@ def nest(changes: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> d
     return nested
 
 
+def check_depth(value: Any, depth: int = 0) -> None:
+    """Refuses nesting that would exhaust the stack."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"tables, lists or dotted keys are nested more than {MAX_DEPTH} deep.")
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            check_depth(item, depth + 1 + str(key).count("."))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            check_depth(item, depth + 1)
+
+
 def is_under(key: str, prefixes: Iterable[str]) -> bool:
     """Whether the dotted `key` is one of `prefixes`, or lies under one."""
-    return any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)
+    return f"{key}.".startswith(tuple(f"{prefix}." for prefix in prefixes))
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -84,7 +84,7 @@ class Batch(NamedTuple):
     action: jax.Array  # [B] int32
     reward: jax.Array  # [B] the discounted sum of the k rewards
     discount: jax.Array  # [B] γ^k, or 0 if the episode terminated
-    next_obs: PyTree  # [B, ...] k steps later
+    next_obs: PyTree  # [B, ...] k steps later; zeros after a termination, where replay keeps single frames
     weight: jax.Array  # [B] importance weights
     position: jax.Array  # [B] int32, where in replay each came from
 

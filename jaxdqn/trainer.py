@@ -11,7 +11,7 @@ from jaxdqn.envs import Env
 from jaxdqn.errors import bad_value, under
 from jaxdqn.evaluation import Episodes, Evaluation, evaluate
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.settings import Automatic, Count, Part, in_steps
+from jaxdqn.settings import Automatic, Part, Steps, in_steps
 from jaxdqn.spec import Metrics, PyTree, Transition
 
 # Every key is folded from (seed, stream, clock), so no cadence of logging or saving changes what is learned.
@@ -30,9 +30,9 @@ class TrainState(NamedTuple):
 class Trainer(Part):
     """An environment, an agent and a duration. `jaxdqn.run` trains it; so can your own `scan` over `step`."""
 
-    steps: Count = 100_000
+    steps: Steps = 100_000
     """Environment steps in each run, summed over its environments and rounded up to a whole iteration."""
-    horizon: Count | Automatic = "auto"
+    horizon: Steps | Automatic = "auto"
     """The environment steps that percentages refer to. By default `steps`, as it was first given."""
     env: Env = Env()
     """The environment."""
@@ -89,13 +89,14 @@ class Trainer(Part):
         that ended in this iteration, and NaN if none did.
         """
         loop = Loop(self.resolve())
-        state, metrics = loop.step(state, jnp.asarray(iteration) + loop.warmup)
-        return state, metrics | {name: metrics[name] / metrics["episodes"] for name in PER_EPISODE}
+        since_start = jnp.asarray(iteration) + loop.warmup
+        state, played = loop.collect(state, since_start)
+        state, learned = loop.learn(state, since_start)
+        return state, played | learned | {name: played[name] / played["episodes"] for name in PER_EPISODE}
 
     def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
         """The `returns` and `lengths` of `eval.episodes` greedy episodes."""
-        loop = Loop(self.resolve())
-        return loop.evaluate(loop.policy(state), key)
+        return Loop(self.resolve()).evaluate(state, key)
 
 
 PER_EPISODE = ("episode_return", "episode_length")
@@ -158,17 +159,17 @@ class Loop:
         return state, jax.tree.map(jnp.sum, metrics)
 
     def learn(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
-        tick, updates = (
-            (iteration + 1) * self.agent.rollout_steps,
-            (iteration - self.warmup) * self.agent.updates(),
-        )
+        tick = (iteration + 1) * self.agent.rollout_steps
+        updates = (iteration - self.warmup) * self.agent.updates()
         agent, metrics = self.agent.learn(self.spec, state.agent, _key(state.seed, _LEARN, iteration), tick, updates)
         return state._replace(agent=agent), metrics
 
-    def step(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
-        state, played = self.collect(state, iteration)
-        state, learned = self.learn(state, iteration)
-        return state, played | learned
+    def trainers_step(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
+        """A subclass's `Trainer.step`, in place of `collect` and `learn`: on this clock, and with sums for means."""
+        state, metrics = self.trainer.step(state, iteration - self.warmup)
+        ended = metrics["episodes"]
+        sums = {name: jnp.where(ended > 0, metrics[name] * ended, 0) for name in PER_EPISODE}
+        return state, {name: jnp.mean(value, dtype=jnp.float32) for name, value in (metrics | sums).items()}
 
     def policy(self, state: TrainState) -> Weights:
         online = state.agent.online
@@ -177,7 +178,7 @@ class Loop:
     def evaluation_key(self, seed: jax.Array, iteration: jax.Array) -> jax.Array:
         return _key(seed, _EVAL, iteration)
 
-    def evaluate(self, weights: Weights, key: jax.Array) -> Episodes:
-        settings, q_function = self.trainer.eval, self.agent.q_function(self.spec)
+    def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
+        settings, q_function, weights = self.trainer.eval, self.agent.q_function(self.spec), self.policy(state)
         env = self.trainer.env.build(settings.episodes)
         return evaluate(env, lambda obs: q_function(weights, obs), key, settings.max_steps)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from orbax.checkpoint import v1 as ocp
 
 import jaxdqn
 
@@ -29,6 +31,17 @@ TINY = {
 }
 """One small program that most tests share, so that it is compiled once."""
 
+RESAVED = {
+    "bare cr": lambda text: text.replace("\n", "\r").encode(),
+    "crlf with a mark": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "utf-16 with tabs": lambda text: text.replace(",", "\t").encode("utf-16"),
+    "empty rows": lambda text: text.replace("\n", "\n" + "," * 16 + "\n\n").encode(),
+    "decimal commas": lambda text: ("sep=;\n" + text.replace(",", ";").replace(".", ",")).encode(),
+    "quoted": lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text).encode(),
+}
+"""A table, as spreadsheets save it."""
+
 
 def tiny(out="out", changes=None, **options):
     overrides = {key: value for key, value in (TINY | (changes or {})).items() if key not in swept(options)}
@@ -47,8 +60,8 @@ def tiny_arguments(changes=None):
     return ["train", "cartpole", *(f"{key}={json.dumps(value)}" for key, value in settings.items())]
 
 
-def spawn(*arguments, **options):
-    command = [sys.executable, "-m", "jaxdqn", *map(str, arguments)]
+def spawn(*arguments, before="", **options):
+    command = [sys.executable, "-c", f"{before}\nimport jaxdqn.cli; jaxdqn.cli.main()", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 
 
@@ -71,7 +84,7 @@ def wait_for(condition, *processes):
 
 
 def committed(out):
-    return sorted(path.parent for path in Path(out).glob("checkpoints/*/index.json"))
+    return sorted(path.parent for path in Path(out).glob("checkpoints/*[0-9]/index.json"))
 
 
 def policy_bits(out, run):
@@ -97,3 +110,20 @@ def train(trainer, seed=0):
 def predict(trainer, state, obs):
     trainer = trainer.resolve()
     return jax.jit(trainer.agent.q_function(trainer.env.build().spec).__call__)(state.agent.online, obs)
+
+
+def fail_at(step, error=ConnectionError):
+    def callback(rows):
+        if rows[0]["step"] >= step:
+            raise error("the dashboard is down")
+
+    return callback
+
+
+def snapshot(out):
+    return {path: path.read_bytes() for path in Path(out).rglob("*") if path.is_file()}
+
+
+def newest_arrays(out):
+    """Read by Orbax itself."""
+    return ocp.load(committed(out)[-1].resolve() / "state", checkpointable_name=None)

@@ -8,10 +8,11 @@ import shlex
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from jaxdqn import cli
-from jaxdqn.request.config import make_request
+from jaxdqn.request.request import make_request
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +22,9 @@ def examples():
     for page in PAGES:
         for number, (language, text) in enumerate(re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)):
             if language in ("python", "toml") or (language == "sh" and "jaxdqn train" in text):
-                yield pytest.param(language, text, id=f"{page.stem}-{number}")
+                yield pytest.param(
+                    language, text, id=f"{page.stem}-{number}", marks=[] if page == PAGES[0] else pytest.mark.slow
+                )
 
 
 def shortened(*arguments):
@@ -34,7 +37,7 @@ def shortened(*arguments):
 def test_an_example_runs(language, text, monkeypatch):
     monkeypatch.setattr(importlib.import_module("jaxdqn.experiment"), "make_request", shortened)
     monkeypatch.setattr(
-        "jaxdqn.runtime.spread.compiler_options", lambda *_, **__: {"xla_backend_optimization_level": 0}
+        "jaxdqn.runtime.compiled.compiler_options", lambda *_, **__: {"xla_backend_optimization_level": 0}
     )
     path = Path("example")
     path.write_text(text)
@@ -45,9 +48,8 @@ def test_an_example_runs(language, text, monkeypatch):
     ):
         monkeypatch.setattr(sys, "argv", ["jaxdqn", *shlex.split(command, comments=True)])
         cli.main()
-    assert "scan" in text or all(
-        "finished" in table.read_text() for table in list(Path().rglob("summary.csv")) or [path]
-    )
+    statuses = [status for table in Path().rglob("summary.csv") for status in pd.read_csv(table).status]
+    assert "jax.lax.scan" in text or set(statuses) == {"finished"}
 
 
 def test_the_settings_reference_is_current():

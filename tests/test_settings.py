@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdqn import DQN, InputError, Trainer
-from jaxdqn.schedules import Constant, Exponential, Linear
+from jaxdqn import DQN, InputError, Loss, Trainer
+from jaxdqn.schedules import Constant, Exponential, Linear, Schedule
 from jaxdqn.settings import to_table
 
 
@@ -90,3 +90,13 @@ def test_schedules_follow_their_closed_forms():
     np.testing.assert_allclose(linear(steps), [1, 0.8, 0.2, 0.2, 0.2], rtol=1e-6)
     np.testing.assert_allclose(exponential(steps), 0.05 + 0.85 * np.exp(-steps / 200), rtol=1e-6)
     assert Constant(value=0.25)(7) == 0.25
+
+
+def test_a_default_has_the_type_that_its_field_declares():
+    class Mine(Loss):
+        weight: float = 0
+        count: int = 2
+        ramp: Schedule = 1
+
+    assert [(x, type(x)) for x in jax.tree.leaves(Mine())] == [(0, float), (1, float)]
+    assert jax.tree.structure(Mine()) == jax.tree.structure(Mine(weight=0.5, ramp=0.5))

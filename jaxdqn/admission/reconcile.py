@@ -1,18 +1,18 @@
 """Fits a request into a run directory's manifest: which runs exist, which are new, and what must be refused."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxdqn.errors import InputError, bad_value
 from jaxdqn.naming import UNNAMED
-from jaxdqn.request.config import Experiment, Request, Run
-from jaxdqn.request.identity import FREE_KEYS, deciding, digest
-from jaxdqn.request.sweep import Point, to_sweep
-from jaxdqn.settings import Part, to_table
-from jaxdqn.store.manifest import Manifest, Record, Setting
+from jaxdqn.request.experiment import Experiment
+from jaxdqn.request.identity import deciding, digest
+from jaxdqn.request.request import Request, Run
+from jaxdqn.request.sweep import Point
+from jaxdqn.runtime import fingerprint
+from jaxdqn.settings import to_table
+from jaxdqn.store.manifest import Manifest, StoredPoint, StoredRun
 from jaxdqn.store.text import label
-
-_ABSENT = "<absent>"
 
 
 class Mismatch(InputError):
@@ -25,7 +25,7 @@ def _at(table: Any, path: str) -> Any:
     return table
 
 
-def _describe(point: Point, values: dict[str, Any], keys: list[str], code: str = "") -> Setting:
+def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> StoredPoint:
     """A key that the point leaves out takes the value that it resolved to."""
     whole, labels = {}, {}
     for key in keys:
@@ -35,10 +35,10 @@ def _describe(point: Point, values: dict[str, Any], keys: list[str], code: str =
             labels[key] = label(value if isinstance(resolved, dict | None) or isinstance(value, str) else resolved)
         elif resolved:
             labels[key] = resolved.get("kind")
-    return Setting(point=whole, labels=labels, values=values, code=code)
+    return StoredPoint(point=whole, labels=labels, values=values)
 
 
-def rebuild(base: Experiment, request: Request, stored: Setting) -> tuple[Experiment, list[str]]:
+def rebuild(base: Experiment, request: Request, stored: StoredPoint) -> tuple[Experiment, list[str]]:
     """A stored point under today's settings, and the keys whose Python objects are no longer at hand."""
     point, lost = dict(_describe(stored.point, stored.values, request.keys).point), []
     for key, value in list(point.items()):
@@ -50,7 +50,7 @@ def rebuild(base: Experiment, request: Request, stored: Setting) -> tuple[Experi
     return base.update(point).resolve(), lost
 
 
-def _check_same(stored: Setting, rebuilt: Experiment, ignore: list[str]) -> None:
+def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> None:
     old, new = (deciding(table, ignore) for table in (stored.values, to_table(rebuilt)))
     # A key that only one side has either follows a change of kind, or came with a later release.
     own = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
@@ -65,23 +65,73 @@ def _stops_learning(run: Experiment, after: int) -> bool:
     return run.steps > after and bool(run.agent.lr_schedule(max(after, 0.999 * run.steps)) <= 0)
 
 
-def _extend(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
+def _resize(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
+    """Extends the experiment, or takes back an extension that no run has completed. Results stay as they are."""
     before = manifest.settings[0].values["steps"]
-    # An extension may be taken back, as long as no run has completed it.
-    completed = any(record.status == "finished" for record in manifest.runs)
-    if steps < before and (completed or steps < manifest.settings[0].values["horizon"]):
-        raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another --out.")
     if steps == before:
         return
+    completed = max((length for run in manifest.runs for length in run.scores), default=0)
+    if steps < before and steps < max(completed, manifest.settings[0].values["horizon"]):
+        raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another --out.")
     if any(_stops_learning(run, before) for run in runs):
         raise Mismatch(
             f"cannot be extended from {before} to {steps} steps, since its learning rate reaches zero first. "
             "To go on from its saved weights, add start_from.dir=<that directory> and use another --out."
         )
-    for setting in manifest.settings:
-        setting.values["steps"] = steps
-    for record in manifest.runs:
-        record.status = "stopped" if record.status == "finished" else record.status
+    for stored in manifest.settings:
+        stored.values["steps"] = steps
+
+
+class _Wanted(NamedTuple):
+    settings: Experiment  # resolved
+    stored: StoredPoint  # as it would be stored
+
+
+def _resolve(base: Experiment, request: Request, ignore: list[str]) -> dict[str, _Wanted]:
+    """The requested points, by identity."""
+    wanted: dict[str, _Wanted] = {}
+    for point in request.points:
+        resolved = base.update(point).resolve()
+        stored = _describe(to_table(point), to_table(resolved), request.keys)
+        stored.identity = digest(stored.values, ignore)
+        if wanted.setdefault(stored.identity, _Wanted(resolved, stored)).settings != resolved:
+            raise InputError(f"two different Python objects are both recorded as {stored.labels}. Name them.", "sweep")
+    return wanted
+
+
+def _recheck(base: Experiment, request: Request, stored: StoredPoint, ignore: list[str]) -> str:
+    """The identity that a stored point has under today's settings, which must be those that it was trained with."""
+    rebuilt, lost = rebuild(base, request, stored)
+    _check_same(stored, rebuilt, [*ignore, *lost])
+    return digest(stored.values if lost else to_table(rebuilt), ignore)
+
+
+def _check_stored(
+    base: Experiment, request: Request, manifest: Manifest, wanted: dict[str, _Wanted], ignore: list[str]
+) -> None:
+    """Resolving a point takes milliseconds, so all are rechecked only if something that they share has changed."""
+    tables = [digest(to_table(base, only_given), ignore) for only_given in (False, True)]
+    checked = digest({"tables": tables, "swept": request.keys, "runtime": fingerprint.runtime()})
+    is_unchanged, manifest.checked = manifest.checked == checked, checked
+    if is_unchanged:
+        known = {stored.identity for stored in manifest.settings}
+        new_points = {repr(new.stored.point) for identity, new in wanted.items() if identity not in known}
+        # Defaults can change in code, unseen by the request. The first point would show it, or one asked for again.
+        first, *others = manifest.settings
+        witnesses = [first, *(stored for stored in others if new_points and repr(stored.point) in new_points)]
+        if all(w.identity in wanted or w.identity == _recheck(base, request, w, ignore) for w in witnesses):
+            return
+    for index, stored in enumerate(manifest.settings):
+        identity = digest(stored.values, ignore)
+        identity = identity if identity in wanted else _recheck(base, request, stored, ignore)
+        described = _describe(stored.point, stored.values, request.keys)
+        manifest.settings[index] = described.model_copy(update={"code": stored.code, "identity": identity})
+
+
+def _check_schedule(settings: Experiment) -> None:
+    if _stops_learning(settings, int(settings.horizon)):
+        reason = f"the schedules are set for {settings.horizon} steps, and the learning rate would reach zero"
+        raise bad_value("steps", settings.steps, f"{reason} before the end. Raise agent.lr_schedule.steps too.")
 
 
 def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run]]:
@@ -90,67 +140,28 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     if missing := [key for key in manifest.keys if key not in keys]:
         raise Mismatch(f"holds a sweep over {', '.join(missing)}, which is not swept now. Use another --out.")
     ignore = [] if "steps" in keys else ["steps"]
-    if manifest.settings and ignore and base.horizon == "auto":
+    may_resize = bool(manifest.settings and ignore)
+    if may_resize and base.horizon == "auto":
         base = base.replace(horizon=manifest.settings[0].values["horizon"])
 
-    wanted: dict[str, tuple[Experiment, Setting]] = {}
-    for point in request.points:
-        resolved = base.update(point).resolve()
-        setting = _describe(to_table(point), to_table(resolved), keys)
-        other, _ = wanted.setdefault(digest(setting.values, ignore), (resolved, setting))
-        if other != resolved:
-            raise InputError(f"two different Python objects are both recorded as {setting.labels}. Name them.", "sweep")
-
-    known = {}
-    for index, stored in enumerate(manifest.settings):
-        identity = digest(stored.values, ignore)
-        if identity not in wanted:
-            rebuilt, lost = rebuild(base, request, stored)
-            _check_same(stored, rebuilt, [*ignore, *lost])
-            identity = identity if lost else digest(to_table(rebuilt), ignore)
-        known[identity] = index
-        manifest.settings[index] = _describe(stored.point, stored.values, keys, stored.code)
-    if manifest.settings and ignore:
-        _extend(manifest, [resolved for resolved, _ in wanted.values()], base.steps)
-
+    wanted = _resolve(base, request, ignore)
+    _check_stored(base, request, manifest, wanted, ignore)
+    if may_resize:
+        _resize(manifest, [new.settings for new in wanted.values()], base.steps)
     manifest.keys = keys
-    numbers = {(record.setting, record.seed): number for number, record in enumerate(manifest.runs)}
+
+    indexes = {stored.identity: index for index, stored in enumerate(manifest.settings)}
+    numbers = {(stored.setting, stored.seed): number for number, stored in enumerate(manifest.runs)}
     runs = []
-    for identity, (resolved, setting) in wanted.items():
-        index = known.get(identity, len(manifest.settings))
-        if identity not in known:
-            if _stops_learning(resolved, int(resolved.horizon)):
-                reason = f"the schedules are set for {resolved.horizon} steps, and the learning rate would reach zero"
-                raise bad_value("steps", resolved.steps, f"{reason} before the end. Raise agent.lr_schedule.steps too.")
-            manifest.settings.append(setting)
+    for identity, new in wanted.items():
+        if identity not in indexes:
+            _check_schedule(new.settings)
+            indexes[identity] = len(manifest.settings)
+            manifest.settings.append(new.stored)
+        index = indexes[identity]
         for seed in request.seeds:
             if (index, seed) not in numbers:
                 numbers[index, seed] = len(manifest.runs)
-                manifest.runs.append(Record(setting=index, seed=seed))
-            runs.append(Run(numbers[index, seed], seed, resolved))
+                manifest.runs.append(StoredRun(setting=index, seed=seed))
+            runs.append(Run(numbers[index, seed], seed, new.settings))
     return base, runs
-
-
-def _agreed(asked: Any, resolved: list[Any]) -> Any:
-    """The resolved value where every setting has the same one, and what was asked for elsewhere."""
-    if all(value == resolved[0] for value in resolved):
-        return resolved[0]
-    table = to_table(asked)
-    if isinstance(table, dict) and all(isinstance(v, dict) and v.get("kind") == table.get("kind") for v in resolved):
-        own = vars(asked) if isinstance(asked, Part) else table
-        merged = {
-            name: _agreed(own.get(name, _ABSENT), [v.get(name) for v in resolved]) for name in table | resolved[0]
-        }
-        return {name: value for name, value in merged.items() if value != _ABSENT}
-    # Defaults stay unwritten, or they would carry over to the sweep's other kinds.
-    return to_table(asked, only_given=True)
-
-
-def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
-    """The contents of `config.toml`."""
-    table = _agreed(base, [setting.values for setting in manifest.settings])
-    table = table | {key: to_table(getattr(base, key)) for key in FREE_KEYS}
-    table["seeds"] = list(dict.fromkeys(record.seed for record in manifest.runs))
-    if manifest.keys:
-        table["sweep"] = to_sweep([setting.point for setting in manifest.settings])
-    return table

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from pydantic import Field
 
-from jaxdqn.agents.optimizers import check_optimizer, make_optimizer
+from jaxdqn.agents.optimizers import Optimizer
 from jaxdqn.errors import bad_value, under
 from jaxdqn.explorers import EpsilonGreedy, Explorer
 from jaxdqn.losses import Loss, default_loss
@@ -40,6 +40,14 @@ _RESERVED = (
     "epsilon",
     "temperature",
 )
+
+
+def noise_key_of(key: jax.Array) -> jax.Array:
+    """A key for the network's noise, beside `key` itself, which the explorer or replay draws from.
+
+    `split` and random bits count up from 0, so a number this large cannot meet them, and it costs one hash.
+    """
+    return jax.random.fold_in(key, 2**31)
 
 
 class AgentState(NamedTuple):
@@ -83,7 +91,7 @@ class Agent(Part):
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""
-        check_optimizer(self.optimizer, self.optimizer_options)
+        self._optimizer().check()
         with under("lr_schedule"):
             self.lr_schedule.check_range(0)
         with under("network"):
@@ -108,8 +116,7 @@ class Agent(Part):
         """A fresh state, starting from `weights` if they are given."""
         if weights is None:
             weights = Weights(self.q_function(spec).init(key), inputs.init_stats(spec) if self.normalize_obs else {})
-        optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.lr)
-        return AgentState(weights, optimizer.init(weights.params), None, None)
+        return AgentState(weights, self._optimizer().init(weights.params), None, None)
 
     def act(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
@@ -143,6 +150,9 @@ class Agent(Part):
     def warmup_iterations(self, spec: Spec) -> int:
         return -(-self.warmup_steps // (spec.num_envs * self.rollout_steps))
 
+    def _optimizer(self) -> Optimizer:
+        return Optimizer(self.optimizer, self.optimizer_options, self.lr)
+
     def _explorer_step(self, spec: Spec, tick: jax.Array) -> jax.Array:
         if self.explorer.wait_for_warmup:
             tick = jnp.maximum(tick - self.warmup_iterations(spec) * self.rollout_steps, 0)
@@ -152,7 +162,7 @@ class Agent(Part):
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array, Prediction]:
         online = state.online._replace(stats=inputs.update_stats(state.online.stats, obs))
-        values = self.q_function(spec)(online, obs, "act", jax.random.fold_in(key, 2**31))
+        values = self.q_function(spec)(online, obs, "act", noise_key_of(key))
         action = self.explorer(key, values._replace(q=values.q / self.reward_scale), self._explorer_step(spec, tick))
         return state._replace(online=online), action.astype(jnp.int32), values
 
@@ -176,8 +186,9 @@ class Agent(Part):
         norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
         if self.max_grad_norm is not None:
             grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
-        optimizer = make_optimizer(self.optimizer, self.optimizer_options, self.gauges(spec, tick)["lr"])
-        changes, optimizer_state = optimizer.update(grads, state.optimizer, params)
+        changes, optimizer_state = self._optimizer().update(
+            grads, state.optimizer, params, self.gauges(spec, tick)["lr"]
+        )
         state = state._replace(online=Weights(optax.apply_updates(params, changes), stats), optimizer=optimizer_state)
         for name in metrics:
             if name in _RESERVED or name.startswith(("eval_", "env/", "agent.", "env.")):

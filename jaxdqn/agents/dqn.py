@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
-from jaxdqn.agents.base import Agent, AgentState
+from jaxdqn.agents.base import Agent, AgentState, noise_key_of
 from jaxdqn.bootstraps import Bootstrap, Max
 from jaxdqn.errors import bad_value, under
 from jaxdqn.losses import Loss
-from jaxdqn.networks.qfunction import Networks, Weights
+from jaxdqn.networks.qfunction import Nets, Weights
 from jaxdqn.replay import Replay, Uniform
 from jaxdqn.settings import Count
 from jaxdqn.spec import Metrics, Spec, Transition
@@ -24,7 +24,7 @@ class DQN(Agent, kind="dqn"):
     """The gradient updates after every `rollout_steps` steps of the environments."""
     batch_size: Count = 64
     """Transitions in each gradient update."""
-    n_step: Count = 5
+    n_step: Annotated[int, Field(ge=1, le=10_000)] = 5
     """The rewards summed before bootstrapping."""
     replay: Replay = Uniform()
     """Where transitions are kept, and how they are drawn."""
@@ -69,13 +69,13 @@ class DQN(Agent, kind="dqn"):
     def _update(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, count: jax.Array
     ) -> tuple[AgentState, Metrics]:
-        noise_key = jax.random.fold_in(key, 2**31)
+        noise_key = noise_key_of(key)
         batch = self.replay.sample(spec, state.memory, key, tick, self.batch_size, self.n_step, self.gamma)
 
         def objective(online: Weights) -> tuple[jax.Array, Any]:
             assert isinstance(self.loss, Loss), "call resolve() first"
             target = online._replace(params=state.target)
-            nets = Networks(self.q_function(spec), online, target, noise_key, self.bootstrap, self.gauges(spec, tick))
+            nets = Nets(self.q_function(spec), online, target, noise_key, self.bootstrap, self.gauges(spec, tick))
             loss, priority, metrics = self.loss(nets, batch)
             message = "a loss must return (loss [batch], priority [batch], metrics)"
             chex.assert_shape([loss, priority], (self.batch_size,), custom_message=message)

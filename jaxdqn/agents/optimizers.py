@@ -1,15 +1,19 @@
 """From settings to an optax optimiser."""
 
+import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxdqn.errors import InputError, bad_value, suggest, under
 from jaxdqn.naming import lookup
+from jaxdqn.spec import PyTree
 
 
 @functools.cache
@@ -18,32 +22,87 @@ def _builtin() -> list[str]:
     return [name for name, function in functions if "learning_rate" in inspect.signature(function).parameters]
 
 
-def make_optimizer(reference: Any, options: dict[str, Any], lr: Any) -> optax.GradientTransformation:
-    """`reference` is an optax function's name, a function of the learning rate, or `module:name` of one."""
-    if isinstance(reference, optax.GradientTransformation):
-        reason = "would ignore `lr`. Pass a function of the learning rate, such as `optax.adam`."
-        raise bad_value("optimizer", "a built optimiser", reason)
-    if isinstance(reference, str) and reference.isidentifier():
-        if reference not in _builtin():
-            raise bad_value("optimizer", reference, f"not an optax optimiser. {suggest(reference, _builtin())}")
-        reference = getattr(optax, reference)
-    with under("optimizer"):
-        factory = lookup(reference)
-    return factory(lr, **options)
+def _is_injected(node: Any) -> bool:
+    """Whether `node` is the state of `optax.inject_hyperparams`."""
+    return hasattr(node, "hyperparams") and hasattr(node, "inner_state")
 
 
-def check_optimizer(reference: Any, options: dict[str, Any]) -> None:
-    """Refuses an optimiser that cannot be built, or options with which it cannot take a step."""
+def _map_injected(function: Callable[..., Any], state: optax.OptState, *others: optax.OptState) -> optax.OptState:
+    def visit(node: Any, *twins: Any) -> Any:
+        if not _is_injected(node):
+            return node
+        inner = _map_injected(function, node.inner_state, *(twin.inner_state for twin in twins))
+        return node._replace(hyperparams=function(*twins), inner_state=inner)
 
-    def step(lr: jax.Array) -> None:
-        optimizer, params = make_optimizer(reference, options, lr), {"kernel": jnp.zeros((2, 2))}
-        # A mistyped number arrives as text. A user's own optimiser may need the real parameters, so it is not tried.
-        if reference in _builtin() and any(isinstance(value, str) for value in options.values()):
-            optimizer.update(params, optimizer.init(params), params)
+    return jax.tree.map(visit, state, *others, is_leaf=_is_injected)
 
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """An optax optimiser whose rate follows the agent's schedule, wherever the optimiser keeps it."""
+
+    reference: Any  # an optax function's name, a function of the learning rate, or `module:name` of one
+    options: dict[str, Any]
+    lr: Any  # before the schedule's factor
+
+    def _build(self, lr: Any) -> optax.GradientTransformation:
+        reference = self.reference
+        if isinstance(reference, optax.GradientTransformation):
+            reason = "would ignore `lr`. Pass a function of the learning rate, such as `optax.adam`."
+            raise bad_value("optimizer", "a built optimiser", reason)
+        if isinstance(reference, str) and reference.isidentifier():
+            if reference not in _builtin():
+                raise bad_value("optimizer", reference, f"not an optax optimiser. {suggest(reference, _builtin())}")
+            reference = getattr(optax, reference)
+        with under("optimizer"):
+            factory = lookup(reference)
+        return factory(lr, **self.options)
+
+    def init(self, params: PyTree) -> optax.OptState:
+        return self._build(self.lr).init(params)
+
+    def _adapts_rate(self, params: PyTree) -> bool:
+        """Whether the rate is the starting point of some state that is then learned, as rprop's step sizes are."""
+
+        def learned_state(lr: jax.Array, params: PyTree) -> optax.OptState:
+            return _map_injected(dict, self._build(lr).init(params))
+
+        jaxpr = jax.make_jaxpr(learned_state)(1.0, params).jaxpr
+        _, (needs_lr, *_) = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        return needs_lr
+
+    def update(self, grads: PyTree, state: optax.OptState, params: PyTree, rate: Any) -> tuple[PyTree, optax.OptState]:
+        """The changes to `params` at the scheduled `rate`, and the next state."""
+        if self._adapts_rate(params):
+            changes, state = _step(self._build(self.lr), grads, state, params)
+            return optax.tree.scale(rate / self.lr, changes), state
+        optimizer = self._build(rate)
+        if any(map(_is_injected, jax.tree.leaves(state, is_leaf=_is_injected))):
+            state = _map_injected(lambda fresh: fresh.hyperparams, state, optimizer.init(params))
+        return _step(optimizer, grads, state, params)
+
+    def check(self) -> None:
+        """Refuses an optimiser that cannot be built, or options with which it cannot take a step."""
+
+        def try_step(lr: jax.Array) -> None:
+            optimizer, params = self._build(lr), {"kernel": jnp.zeros((2, 2))}
+            # A mistyped number arrives as text. A user's optimiser may need the real parameters, so it is not tried.
+            if self.reference in _builtin() and any(isinstance(value, str) for value in self.options.values()):
+                _step(optimizer, params, optimizer.init(params), params)
+
+        try:
+            jax.eval_shape(try_step, 1.0)
+        except InputError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise bad_value("optimizer_options", self.options, f"do not fit the optimiser: {error}.") from error
+
+
+def _step(optimizer: optax.GradientTransformation, grads: PyTree, state: optax.OptState, params: PyTree) -> Any:
     try:
-        jax.eval_shape(step, 1.0)
-    except InputError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise bad_value("optimizer_options", options, f"do not fit the optimiser: {error}.") from error
+        return optimizer.update(grads, state, params)
+    except TypeError as error:
+        if "required keyword-only argument" not in str(error):
+            raise
+        reason = "needs more than gradients, as a line search does, and a TD loss changes with every batch"
+        raise InputError(f"this optimiser {reason} ({error}).", "agent.optimizer") from error

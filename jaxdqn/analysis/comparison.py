@@ -1,6 +1,7 @@
 """Results arranged for comparison: each setting's seeds, on each environment."""
 
 import dataclasses
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from jaxdqn.analysis.results import Result
 from jaxdqn.errors import InputError, suggest
 from jaxdqn.naming import UNNAMED
 from jaxdqn.settings import flatten, is_under
-from jaxdqn.store.manifest import Setting
+from jaxdqn.store.manifest import StoredPoint
 from jaxdqn.store.text import label
 
 MAX_PAIRED = 8
@@ -29,15 +30,27 @@ class Group:
     result: Result
     runs: list[int]
 
-    def count(self, *statuses: str) -> int:
-        return sum(self.result.manifest.runs[run].status in statuses for run in self.runs)
+    @property
+    def diverged(self) -> int:
+        return sum(self.result.manifest.runs[run].status == "diverged" for run in self.runs)
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not self.result.manifest.is_done(run) for run in self.runs)
+
+    @functools.cached_property
+    def steps(self) -> int:
+        """The length that is scored: the longest of those that the most runs have finished, as an extension goes on."""
+        finished = Counter(steps for run in self.runs for steps in self.result.manifest.runs[run].scores)
+        asked = self.result.manifest.steps(self.runs[0])
+        return max(finished, key=lambda steps: (finished[steps], steps), default=asked)
 
 
 _TASK = ("env.id", "env.params", "env.options")
 """These change what a return means, so they make another environment rather than another setting."""
 
 
-def _env_names(settings: Sequence[Setting]) -> list[str]:
+def _env_names(settings: Sequence[StoredPoint]) -> list[str]:
     """Each setting's `env.id`, followed by whatever tells it from the other environments of that id."""
     ids = [re.sub(f"^{UNNAMED}(.*)>$", r"\1", str(label(setting.values["env"]["id"]))) for setting in settings]
     tasks = [{k: str(label(v)) for k, v in flatten(s.values).items() if is_under(k, _TASK)} for s in settings]
@@ -76,8 +89,9 @@ def final_scores(groups: Sequence[Group]) -> list[np.ndarray]:
     """Each group's finished runs' returns. A diverged run counts as the lowest seen on its environment."""
     scores = []
     for group in groups:
-        records = (group.result.manifest.runs[run] for run in group.runs)
-        scores.append(np.array([record.eval_return for record in records if record.is_done], float))
+        runs = [group.result.manifest.runs[run] for run in group.runs]
+        scored = [run for run in runs if group.steps in run.scores or run.status == "diverged"]
+        scores.append(np.array([run.scores.get(group.steps, np.nan) for run in scored], float))
     return _floored(groups, scores)
 
 
@@ -88,7 +102,7 @@ def _floored(groups: Sequence[Group], scores: list[np.ndarray]) -> list[np.ndarr
         rows = group.result.metrics.reindex(columns=["run", "eval_return", "episode_return"])
         return rows[rows.run.isin(group.runs)].drop(columns="run").astype(float).min().min()
 
-    harmed = {group.env for group in groups if group.count("diverged")}
+    harmed = {group.env for group in groups if group.diverged}
     floors = {env: pd.Series([lowest(group) for group in groups if group.env == env]).min() for env in harmed}
     return [np.where(np.isnan(own), floors.get(g.env, np.nan), own) for g, own in zip(groups, scores, strict=True)]
 
@@ -121,10 +135,12 @@ def score_table(groups: Sequence[Group]) -> pd.DataFrame:
         estimate = stats.pooled_iqm([scores]) if len(scores) else stats.Estimate(np.nan, np.nan, np.nan)
         counts = {
             "seeds": len(scores),
-            "diverged": group.count("diverged"),
-            "unfinished": group.count("pending", "stopped"),
+            "diverged": group.diverged,
+            "unfinished": group.unfinished,
         }
-        rows.append({"env": group.env, "setting": group.setting, **counts, **_columns("iqm", estimate)})
+        rows.append(
+            {"env": group.env, "setting": group.setting, "steps": group.steps, **counts, **_columns("iqm", estimate)}
+        )
     return pd.DataFrame(rows)
 
 

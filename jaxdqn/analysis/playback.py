@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,17 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxdqn.analysis.policies import Overrides, open_policy
 from jaxdqn.envs import Env
 from jaxdqn.envs.render import renderer
 from jaxdqn.errors import InputError, bad_value, under
-from jaxdqn.evaluation import Evaluation, evaluate
+from jaxdqn.evaluation import Episodes, Evaluation, evaluate
 from jaxdqn.explorers import epsilon_greedy
+from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.policy import Policy
 from jaxdqn.settings import flatten, is_under, nest
+from jaxdqn.store import policies
 from jaxdqn.store.manifest import Manifest, read_manifest
-from jaxdqn.store.policy import Policy, load_policy
-
-Overrides = Mapping[str, Any] | None
 
 
 def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> Env:
@@ -39,8 +40,15 @@ def _check(epsilon: float, overrides: Overrides, *eval_keys: str) -> None:
     if not 0 <= epsilon <= 1:
         raise bad_value("epsilon", epsilon, "must lie between 0 and 1.")
     for key in flatten(nest(overrides or {})):
-        if not is_under(key, ("env", "agent", *eval_keys)):  # `load_policy` takes the agent's Python objects
+        if not is_under(key, ("env", "agent", *eval_keys)):  # `open_policy` takes the agent's Python objects
             raise InputError(f"cannot be changed here. Only {', '.join(['env.*', *eval_keys])} can.", key)
+
+
+def _play_episodes(
+    env: Env, q_function: QFunction, settings: Evaluation, epsilon: float, weights: Weights, key: jax.Array
+) -> Episodes:
+    predict = functools.partial(q_function, weights)
+    return evaluate(env.build(settings.episodes), predict, key, settings.max_steps, epsilon)
 
 
 def score(
@@ -51,6 +59,7 @@ def score(
     epsilon: float = 0.0,
     seed: int = 0,
     overrides: Overrides = None,
+    allow_code_change: bool = False,
 ) -> pd.DataFrame:
     """Plays saved policies without learning: one row for each of `runs`, or for each run that has a policy.
 
@@ -63,32 +72,30 @@ def score(
     runs = runs or [run for run, record in enumerate(manifest.runs) if record.status != "pending"]
     if not runs:
         raise InputError(f"{directory} has no saved policy yet.")
-    players: dict[int, Any] = {}  # one compilation for each setting
-    rows = []
+    path, by_point = Path(directory).expanduser(), dict[int, list[int]]()
     for run in runs:
-        policy = load_policy(directory, run, overrides)
-        record = manifest.runs[run]
-        if record.setting not in players:
-            env = _environment(manifest, run, overrides, policy)
-            with under("eval"):
-                settings = Evaluation().update(manifest.settings[record.setting].values["eval"] | changes)
+        by_point.setdefault(manifest.runs[manifest.check_number(run, path)].setting, []).append(run)
 
-            def play(env: Env, q_function: Any, settings: Evaluation, weights: Any, key: jax.Array) -> Any:
-                predict = functools.partial(q_function, weights)
-                return evaluate(env.build(settings.episodes), predict, key, settings.max_steps, epsilon)
-
-            players[record.setting] = jax.jit(functools.partial(play, env, policy.q_function, settings))
-        played = players[record.setting](policy.weights, jax.random.fold_in(jax.random.key(seed), record.seed))
-        returns, lengths, cut = jax.device_get(played)
-        returns = returns * (np.nan if record.status == "diverged" else 1)
-        scores = {
-            "eval_return": returns.mean(),
-            "std": returns.std(),
-            "eval_length": lengths.mean(),
-            "eval_cut": cut.sum(),
-        }
-        rows.append(manifest.identity(run) | {"status": record.status} | scores)
-    return pd.DataFrame(rows)
+    rows = {}
+    for point, own in by_point.items():  # one compilation for each, freed before the next
+        policy = open_policy(path, manifest, own[0], overrides, allow_code_change)
+        env = _environment(manifest, own[0], overrides, policy)
+        with under("eval"):
+            settings = Evaluation().update(manifest.settings[point].values["eval"] | changes)
+        player = jax.jit(functools.partial(_play_episodes, env, policy.q_function, settings, epsilon))
+        for run in own:
+            stored = manifest.runs[run]
+            weights = policies.load(path, manifest, run).weights
+            played = jax.device_get(player(weights, jax.random.fold_in(jax.random.key(seed), stored.seed)))
+            returns = played.returns * (np.nan if stored.status == "diverged" else 1)
+            rows[run] = manifest.identity(run) | {
+                "status": stored.status,
+                "eval_return": returns.mean(),
+                "std": returns.std(),
+                "eval_length": played.lengths.mean(),
+                "eval_cut": played.cut.sum(),
+            }
+    return pd.DataFrame(rows[run] for run in runs)
 
 
 def play(
@@ -100,11 +107,13 @@ def play(
     seed: int = 0,
     max_steps: int = 500,
     overrides: Overrides = None,
+    allow_code_change: bool = False,
 ) -> tuple[Path, float]:
     """Writes a GIF of one episode, of at most `max_steps`. Returns its path and the episode's return."""
     _check(epsilon, overrides)
-    policy = load_policy(directory, run, overrides)
-    settings = _environment(read_manifest(directory), run, overrides, policy)
+    manifest = read_manifest(directory)
+    policy = open_policy(Path(directory).expanduser(), manifest, run, overrides, allow_code_change)
+    settings = _environment(manifest, run, overrides, policy)
     env = settings.build(1)
     render = renderer(str(settings.id), env.spec)
 

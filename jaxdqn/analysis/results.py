@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from jaxdqn.store.directory import read_metrics
+from jaxdqn.store.journal import History
 from jaxdqn.store.manifest import Manifest, read_manifest
 
 
@@ -18,7 +17,7 @@ class Result:
     path: Path
     runs: list[int]
     manifest: Manifest = dataclasses.field(repr=False)
-    _csv: str = dataclasses.field(repr=False)
+    _history: History = dataclasses.field(repr=False)
 
     @functools.cached_property
     def summary(self) -> pd.DataFrame:
@@ -28,14 +27,16 @@ class Result:
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each run and logging point, as in metrics.csv. Empty cells are NaN."""
-        rows = pd.read_csv(io.StringIO(self._csv or "run,step\n"), low_memory=False)
-        # The manifest has the swept values as they were, where the file has them made safe for spreadsheets.
-        identities = pd.DataFrame(map(self.manifest.identity, self.runs))
-        return identities.merge(rows[["run", *rows.columns[rows.columns.get_loc("step") :]]], on="run")
+        rows = [row for own in self._history.rows.values() for row in own]
+        names = dict.fromkeys(["run", "step", *self.manifest.columns, *(name for row in rows for name in row)])
+        table = pd.DataFrame(rows, columns=list(names))
+        table = table.astype({name: float for name in table if table[name].dtype == object})
+        return pd.DataFrame(map(self.manifest.identity, self.runs)).merge(table, on="run")
 
 
 def load_result(directory: str | os.PathLike[str], runs: Sequence[int] | None = None) -> Result:
     """The tables of `runs`, or of all, as they stand now. Training may be going on."""
     path = Path(directory).expanduser()
     manifest = read_manifest(path)
-    return Result(path, list(range(len(manifest.runs)) if runs is None else runs), manifest, read_metrics(path))
+    chosen = list(range(len(manifest.runs))) if runs is None else [manifest.check_number(run, path) for run in runs]
+    return Result(path, chosen, manifest, History(path, manifest, chosen))

@@ -1,154 +1,166 @@
-"""The one host loop. It does all the I/O: progress, metrics, checkpoints, signals and callbacks."""
+"""The one host loop: advance every wave by a chunk, log its rows, and save or stop when it is time."""
 
 import dataclasses
-import functools
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
+from jaxdqn.driver.policies import save_policy
 from jaxdqn.driver.progress import Display
-from jaxdqn.driver.wave import Wave
+from jaxdqn.driver.saver import Saver, Status
+from jaxdqn.driver.signals import Signals
+from jaxdqn.driver.wave import Chunk, Wave
 from jaxdqn.errors import RunError
 from jaxdqn.runtime import cluster
-from jaxdqn.runtime.lanes import Lanes
-from jaxdqn.runtime.plan import Placement, device_order
-from jaxdqn.runtime.program import Program
-from jaxdqn.runtime.spread import Spread
-from jaxdqn.store.checkpoints import Checkpoints
-from jaxdqn.store.directory import Directory, Row
-from jaxdqn.store.manifest import Manifest
+from jaxdqn.runtime.compiled import Executables
+from jaxdqn.runtime.plan import MAX_WAVES, Placement
+from jaxdqn.store.checkpoints import Checkpoint
+from jaxdqn.store.directory import Directory
+from jaxdqn.store.journal import SINCE, Row
+from jaxdqn.store.manifest import Manifest, Outcome
 
 Callback = Callable[[list[Row]], Any]
-"""Gets the rows that were just added to metrics.csv. Returning True stops training."""
+"""Gets the rows that were just added to metrics.csv. Returning True, and nothing else, stops training."""
 
 
-@contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collects SIGTERM and SIGINT, to be acted on between chunks. A second Ctrl-C does not wait."""
-    received: list[int] = []
+class _News(NamedTuple):
+    """What each process tells the others after a chunk. All decide from the same news, so all act at the same step."""
 
-    def handle(number: int, _: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
+    chunks: list[Chunk]
+    save_is_due: bool
+    saving: Status
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+class Halt(NamedTuple):
+    """Why training stops early."""
+
+    asked: bool = False  # by a callback
+    failed: bool = False  # a callback, or a signal's handler, raised
+    signal: int = 0
+
+
+def _is_true(answer: Any) -> bool:
+    """A callback may end in any call, and `file.write`, for one, returns a count."""
+    return isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array) and np.asarray(answer).tolist() is True
 
 
 @dataclasses.dataclass
 class Driver:
     path: Path
-    directory: Directory | None  # only the first process writes the tables
     manifest: Manifest
-    checkpoints: Checkpoints
+    directory: Directory | None  # only the first process writes the tables
+    sources: Mapping[int, Checkpoint]  # of the runs that go on from one
+    saver: Saver
     seconds: float  # between checkpoints
     callbacks: Sequence[Callback]
     display: Display
-    signal: int = 0
-    stopped: bool = False
+    halt: Halt = Halt()
+    error: BaseException | None = None  # what `halt.failed` stands for, in the process where it was raised
+    _signals: Signals = dataclasses.field(default_factory=Signals)
     _results_due: float | None = None  # when the results not yet in the manifest's file should be written
 
     def train(self, rounds: list[list[Placement]]) -> None:
-        devices = device_order()
-
-        @functools.cache
-        def single(program: Program) -> Spread:
-            return Spread(program, jax.local_devices()[:1], 1)
-
-        @functools.cache
-        def spread(program: Program, positions: range, width: int) -> Spread:
-            own = [devices[i] for i in positions]
-            return (
-                Lanes(single(program), own) if own[0].platform == "cpu" and width == 1 else Spread(program, own, width)
-            )
-
-        try:
-            with _deferred_signals() as signals, ThreadPoolExecutor(len(devices)) as pool:
+        executables = Executables(placement for placements in rounds for placement in placements)
+        with self._signals.held(), ThreadPoolExecutor(MAX_WAVES) as pool:
+            try:
                 for placements in rounds:
-                    waves = [Wave(spread(p.program, p.devices, p.width), p.runs) for p in placements]
-                    self._round(waves, pool, signals)
-                    if self.signal or self.stopped:
+                    self._round([Wave(p, executables.take(p)) for p in placements], pool)
+                    if any(self.halt):
                         break
-                self.checkpoints.wait()
+                self.saver.finish()
+            except jax.errors.JaxRuntimeError as error:
+                reason = str(error).strip().splitlines()[-1]
+                raise RunError(f"training failed: {reason}\nAny checkpoint in {self.path} is whole.") from error
+            finally:
+                if jax.process_count() == 1:
+                    self.saver.finish()
                 if self.directory:
-                    self.directory.rewind_metrics(self.manifest, (), {})  # sorts them
-                    self.directory.write_manifest(self.manifest)
-        except jax.errors.JaxRuntimeError as error:
-            reason = str(error).strip().splitlines()[-1]
-            raise RunError(f"training failed: {reason}\nAny checkpoint in {self.path} is whole.") from error
-        finally:
-            if jax.process_count() == 1:
-                self.checkpoints.wait()
+                    self.directory.finish()
 
-    def _round(self, waves: list[Wave], pool: ThreadPoolExecutor, signals: list[int]) -> None:
-        on_host = any(wave.settings.env.on_host for wave in waves)
+    def _round(self, waves: list[Wave], pool: ThreadPoolExecutor) -> None:
+        on_host = any(wave.program.settings.env.on_host for wave in waves)
         try:
             for wave in waves:
-                wave.begin(self.checkpoints)
+                wave.begin(self.path, self.sources)
             self.display.start_clock()
-            self._chunks(waves, pool, signals)
+            saved_at = time.monotonic()
+            while waves and not any(self.halt):
+                if self._chunk(waves, pool, save_is_due=time.monotonic() - saved_at >= self.seconds):
+                    saved_at = time.monotonic()
+                waves = [wave for wave in waves if not wave.is_done]
         finally:
             if on_host:
                 from jaxdqn.envs.host import close_all
 
                 close_all()
 
-    def _chunks(self, waves: list[Wave], pool: ThreadPoolExecutor, signals: list[int]) -> None:
-        saved_at = time.monotonic()
-        while waves and not (self.signal or self.stopped):
-            before = sum(wave.step * len(wave.runs) for wave in waves)
-            chunks = [waves[0].advance()] if len(waves) == 1 else list(pool.map(Wave.advance, waves))
-            # Every process decides from the same gathered facts, so all stop and save at the same step.
-            due = time.monotonic() - saved_at >= self.seconds
-            facts = cluster.gather({"chunks": chunks, "signal": max(signals, default=0), "due": due})
-            for index, wave in enumerate(waves):
-                wave.set_pace(max(host["chunks"][index][1] for host in facts))
-            rows = [row for host in facts for own, _ in host["chunks"] for row in own]
-            steps = sum(wave.step * len(wave.runs) for wave in waves) - before
-            self.display.advance(steps, rows)
-            # A restored wave repeats its last row, which must not stop it again.
-            self.stopped = bool(rows) and any(cluster.gather(self._log(rows))) and steps > 0
-            if self.directory and self._results_due and time.monotonic() > self._results_due:
-                self._results_due = None
-                self.directory.write_manifest(self.manifest)
-            self.signal, due = max(host["signal"] for host in facts), any(host["due"] for host in facts)
+    def _chunk(self, waves: list[Wave], pool: ThreadPoolExecutor, save_is_due: bool) -> bool:
+        """Returns whether every wave was saved."""
+        before = sum(wave.step * len(wave.runs) for wave in waves)
+        chunks = [waves[0].advance()] if len(waves) == 1 else list(pool.map(Wave.advance, waves))
+        steps = sum(wave.step * len(wave.runs) for wave in waves) - before
 
-            for wave in waves:
-                if due or wave.is_done or self.signal or self.stopped:
-                    if self.directory:
-                        self.directory.sync_metrics()
-                    if wave.is_done or self.stopped:
-                        self._conclude(wave)
-                    wave.save(self.checkpoints)
-            saved_at = time.monotonic() if due else saved_at
-            waves = [wave for wave in waves if not wave.is_done]
+        news = [_News(*host) for host in cluster.gather(_News(chunks, save_is_due, self.saver.status()))]
+        self.saver.settle([host.saving for host in news])
+        rows = []
+        for wave, *of_hosts in zip(waves, *(host.chunks for host in news), strict=True):
+            wave.set_pace(max(Chunk(*chunk).seconds for chunk in of_hosts))
+            rows += [row for chunk in of_hosts for row in Chunk(*chunk).rows]
+        self.display.advance(steps, rows)
+
+        # A restored wave repeats its last row, which must not stop it again.
+        asked = self._log(rows) and steps > 0
+        self._call(self._signals.pass_on)
+        halts = cluster.gather(Halt(asked, self.error is not None, self._signals.received))
+        self.halt = Halt(*map(max, zip(*halts, strict=True)))
+
+        save_all = any(self.halt) or any(host.save_is_due for host in news)
+        for wave in waves:
+            if save_all or wave.is_done:
+                self._save(wave)
+        if self.directory and self._results_due and time.monotonic() > self._results_due:
+            self._results_due = None
+            self.directory.write_results()
+        return save_all
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls the user's code. What it raises waits until the runs are saved."""
+        try:
+            return function(*arguments)
+        except BaseException as error:
+            self.error = self.error or error
 
     def _log(self, rows: list[Row]) -> bool:
         """Whether a callback asks to stop."""
-        if not self.directory:
+        if not (self.directory and rows):
             return False
-        rows = [self.manifest.identity(row["run"]) | row for row in sorted(rows, key=lambda row: row["run"])]
-        self.directory.append_metrics(rows)
-        answers = [callback(rows) for callback in self.callbacks]
-        return any(answers)
+        rows.sort(key=lambda row: row["run"])
+        self.directory.append(rows)
+        shown = [self.manifest.identity(row["run"]) | {k: v for k, v in row.items() if k != SINCE} for row in rows]
+        answers = [self._call(callback, shown) for callback in self.callbacks]
+        return any(map(_is_true, answers))
+
+    def _save(self, wave: Wave) -> None:
+        if self.directory:
+            self.directory.sync()
+        self.saver.save(wave)
+        if wave.is_done or any(self.halt):
+            self._conclude(wave)
 
     def _conclude(self, wave: Wave) -> None:
-        for results in cluster.gather(wave.conclude(self.path)):
-            for result in results:
-                run = result.pop("run")
-                self.manifest.runs[run] = self.manifest.runs[run].model_copy(update=result)
+        """Saves policies and results. An interruption has no time to evaluate, and replaces no finished result."""
+        scored = wave.is_done or (self.halt.asked and not self.halt.signal)
+        outcomes, weights = wave.outcomes(scored), wave.policies()
+        outcomes = {run: own for run, own in outcomes.items() if scored or not self.manifest.runs[run.number].scores}
+        for run in outcomes:
+            save_policy(self.path, run, wave.program, weights[run])
+        for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):
+            for number, outcome in host:
+                self.manifest.record(number, Outcome(**outcome))
         # Rewriting takes longer the more runs there are, so it waits longer too. The final checkpoint covers a crash.
         self._results_due = self._results_due or time.monotonic() + len(self.manifest.runs) / 1000

@@ -1,24 +1,50 @@
 """What is shown while training: a bar on a terminal, and plain lines elsewhere."""
 
 import datetime
+import os
 import statistics
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from jaxdqn.store.directory import Row
+from jaxdqn.store.journal import Row
 from jaxdqn.store.text import printable
 
 _LINE_SECONDS = 10
 
 
+class _Stderr:
+    """Standard error, while anyone reads it. Ctrl-C also ends a pipe's `tee`, and the runs must still be saved."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except (OSError, ValueError, AttributeError):  # a broken pipe, a closed file, or none at all
+            # What is left in its buffer would fail again at exit, and change the exit status.
+            with suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        pass
+
+
 class Display:
     def __init__(self, quiet: bool) -> None:
         self.quiet = quiet
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        stream: Any = _Stderr()
+        self.console = Console(file=stream, stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar: Progress | None = None
         self._total = self._done = 0
         self._began = self._shown = 0.0

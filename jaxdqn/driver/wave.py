@@ -1,18 +1,25 @@
 """Runs that advance in step, chunk by chunk, and the rows that they yield."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jaxdqn.admission.reconcile import Run
-from jaxdqn.runtime.program import COLLECTS, LEARNS, Arrays, Program, hyperparameters
-from jaxdqn.runtime.spread import Spread
-from jaxdqn.store.checkpoints import Checkpoints
-from jaxdqn.store.directory import Row
-from jaxdqn.store.policy import initial_weights, save_policy
+from jaxdqn.admission.origins import origin_of
+from jaxdqn.driver.cadence import Cadence
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.request.request import Run
+from jaxdqn.runtime.compiled import Compiled, block_of
+from jaxdqn.runtime.executor import Executor
+from jaxdqn.runtime.plan import Placement
+from jaxdqn.runtime.program import TALLY, Carry, Program, Reading, Span, hyperparameters
+from jaxdqn.runtime.tally import COLLECTS, LEARNS
+from jaxdqn.store.checkpoints import Checkpoint, read_runs
+from jaxdqn.store.journal import SINCE, Row
+from jaxdqn.store.manifest import Outcome
 from jaxdqn.trainer import PER_EPISODE
 
 CHUNK_SECONDS = 0.5
@@ -21,8 +28,24 @@ CHUNK_SECONDS = 0.5
 _LEADING = ("episode_return", "episode_length", "episodes", "eval_return", "eval_length", "eval_cut", "loss")
 
 
+class Chunk(NamedTuple):
+    rows: list[Row]  # of this process's runs
+    seconds: float  # that an iteration took
+
+
 def columns(program: Program) -> list[str]:
     return list(dict.fromkeys(["updates", *_LEADING, *program.learned, *program.gauges, *program.played]))
+
+
+def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, Carry]:
+    """Each run's carry from its checkpoint, which may have been saved on other devices."""
+    carries = {}
+    for checkpoint in {source.folder: source for source in sources.values()}.values():
+        runs = {run for run, source in sources.items() if source.folder == checkpoint.folder}
+        useless = () if checkpoint.metrics == program.tallied else TALLY  # the sums of other metrics
+        for run, arrays in read_runs(path, checkpoint, runs).items():
+            carries[run] = program.from_names({name: x for name, x in arrays.items() if name not in useless})
+    return carries
 
 
 def _short(value: Any) -> float:
@@ -31,35 +54,38 @@ def _short(value: Any) -> float:
 
 
 class Wave:
-    def __init__(self, spread: Spread, runs: Sequence[Run]) -> None:
-        self.spread, self.runs, self.program = spread, runs, spread.program
-        self.loop, self.settings = spread.program.loop, spread.program.settings
-        self.numbers = [run.number for run in runs]
-        self.iteration, self.pace = 0, 1.0  # pace: the iterations that fit in a chunk
-        self.hyper = spread.place([hyperparameters(run.settings) for run in runs]) if spread.is_local else None
-        self.carry: Arrays = [None] * len(self.program.names)
-        self._unreported = False
-        self._finite: dict[int, bool] = {}
-        self._scores: tuple[int, dict[int, Row]] = -1, {}
+    """Every process keeps the wave's clock. Each executes its `own` runs, and may have none."""
 
-    def begin(self, checkpoints: Checkpoints) -> None:
-        """Starts the runs, or restores them. Every process must call this."""
-        spread, saved = self.spread, checkpoints.newest(self.numbers[0])
-        if spread.is_local:
-            spread.prepare("advance", *[] if saved else ["start"])
-        if saved:
-            self.carry = checkpoints.load(spread, self.numbers)
-            self.iteration, self._unreported = saved.iteration, True
-        if not spread.is_local:
+    def __init__(self, placement: Placement, compiled: Compiled | None) -> None:
+        self.program, self.runs, self.loop = placement.program, placement.runs, placement.program.loop
+        self.own = [run for runs in placement.here().values() for run in runs]
+        self._executor = compiled and Executor(compiled, [hyperparameters(run.settings) for run in self.own])
+        settings, size = self.program.settings, self.loop.steps_per_iteration
+        log_period, eval_period = int(settings.log.every_steps), int(settings.eval.every_steps)
+        self._logging, self._evaluating = Cadence((log_period, eval_period), size), Cadence((eval_period,), size)
+
+        self.iteration = self.program.first_iteration
+        self._pace = 1.0  # the iterations that fit in a chunk
+        self._just_restored = False
+        self._finite: Sequence[bool] = []
+        self._scores: list[Row] | None = None  # of this iteration, once evaluated
+
+    def begin(self, path: Path, sources: Mapping[int, Checkpoint]) -> None:
+        """Starts the runs, or restores them. All or none are in `sources`, at one iteration."""
+        if source := sources.get(self.runs[0].number):
+            self.iteration, self._just_restored = source.iteration, True
+        if not self._executor:
             return
-        if saved and self.settings.env.on_host:
-            self.carry = spread["restart"](self.hyper, self.carry, np.int32(self.iteration))
-        elif not saved:
-            origin, like = self.settings.start_from, self.program.weights
-            seeds = [run.seed for run in self.runs]
-            starts = [(np.uint32(seed), initial_weights(origin, seed, like) if origin.dir else None) for seed in seeds]
-            self.carry = spread["start"](self.hyper, *spread.place(starts))
-        spread["advance"]  # so that compiling is not timed as training
+        if source:
+            self._executor.compiled.prepare("advance")
+            carries = read_carries(path, self.program, {run.number: sources[run.number] for run in self.own})
+            self._executor.restore([carries[run.number] for run in self.own])
+            if self.program.settings.env.on_host:
+                self._executor.restart(self.iteration)
+        else:
+            weights = [origin_of(run).weights if run.settings.start_from.dir else None for run in self.own]
+            self._executor.start([run.seed for run in self.own], weights)
+        self._executor.compiled["advance"]  # so that compiling is not timed as training
 
     @property
     def step(self) -> int:
@@ -71,99 +97,80 @@ class Wave:
 
     @property
     def is_done(self) -> bool:
-        return self.iteration == self.loop.iterations and not self._unreported
+        return self.iteration == self.loop.iterations and not self._just_restored
 
-    def _next(self, period: Any, after: int) -> int:
-        """The first iteration after `after` to reach a further multiple of `period` steps."""
-        size = self.loop.steps_per_iteration
-        return -(-(after * size // period + 1) * period // size)
+    def _next_span(self) -> Span:
+        """A restored wave's first chunk is empty: it only repeats the row, if any, of its checkpoint's step."""
+        start = self.iteration
+        if self._just_restored:
+            return Span(np.int32(start), np.int32(start), np.False_)
+        block = block_of(self.program, jax.default_backend())
+        ends = [self._logging.after(start), self.loop.iterations, start + max(1, int(self._pace) // block) * block]
+        ends += [self.loop.warmup] if start < self.loop.warmup else []
+        return Span(np.int32(start), np.int32(min(ends)), np.bool_(self._logging.is_due(start)))
 
-    def _is_due(self, *periods: Any) -> bool:
-        return self.iteration > 0 and any(
-            self._next(period, self.iteration - 1) == self.iteration for period in periods
-        )
-
-    def advance(self) -> tuple[list[Row], float]:
-        """Runs one chunk. Returns the rows of this process's runs, and the seconds that an iteration took.
-
-        A restored wave's first chunk is empty: it only repeats the row, if any, of its checkpoint's step.
-        """
-        periods, start, block = (
-            (self.settings.log.every_steps, self.settings.eval.every_steps),
-            self.iteration,
-            self.spread.block,
-        )
-        fresh = self._is_due(*periods) and not self._unreported
-        if not self._unreported:
-            ends = [self._next(period, start) for period in periods] + [self.loop.iterations]
-            ends += [self.loop.warmup] if start < self.loop.warmup else []
-            self.iteration = min(*ends, start + max(1, int(self.pace) // block) * block)
-        self._unreported = False
-        if not self.spread.is_local:
-            return [], 0.0
-
+    def advance(self) -> Chunk:
+        span = self._next_span()
+        self.iteration, self._just_restored, self._scores = int(span.stop), False, None
+        if not self._executor:
+            return Chunk([], 0.0)
         began = time.perf_counter()
-        self.carry, report = self.spread["advance"](
-            self.hyper, self.carry, np.array([start, self.iteration, fresh], np.int32)
-        )
-        reports = self._own(report)
-        seconds = (time.perf_counter() - began) / max(1, self.iteration - start)
-        self.spread.prepare("evaluate")
-        self._finite = {slot: bool(values[-1]) for slot, values in reports.items()}
-        if not (self.is_done or self._is_due(*periods)):
-            return [], seconds
-        scores = self._evaluate() if self.is_done or self._is_due(periods[1]) else {}
-        return [self._row(slot, values) | scores.get(slot, {}) for slot, values in reports.items()], seconds
+        reading = self._executor.advance(span)
+        seconds = (time.perf_counter() - began) / max(1, int(span.stop - span.start))
+        self._executor.compiled.prepare("evaluate")
+        self._finite = reading.finite.tolist()
+        if not (self.is_done or self._logging.is_due(self.iteration)):
+            return Chunk([], seconds)
+        rows = [self._row(slot, reading) for slot in range(len(self.own))]
+        if self.is_done or self._evaluating.is_due(self.iteration):
+            rows = [row | scores for row, scores in zip(rows, self._evaluate(), strict=True)]
+        return Chunk(rows, seconds)
 
     def set_pace(self, seconds: float) -> None:
         """Fits the next chunk to the time that an iteration took. It changes nothing that is learned or logged."""
         # Iterations of the warm-up say nothing of how long learning takes.
         first = self.iteration == self.loop.warmup
-        self.pace = 1.0 if first else min(CHUNK_SECONDS / max(seconds, 1e-9), 64 * max(self.pace, 1))
+        self._pace = 1.0 if first else min(CHUNK_SECONDS / max(seconds, 1e-9), 64 * max(self._pace, 1))
 
-    def _own(self, tree: Any) -> dict[int, Any]:
-        return {slot: value for slot, value in self.spread.fetch(tree).items() if slot < len(self.runs)}
-
-    def _row(self, slot: int, report: np.ndarray) -> Row:
+    def _row(self, slot: int, reading: Reading) -> Row:
         program = self.program
-        values = dict(zip([*program.tallied, *program.gauges], report[:-1].tolist(), strict=True))
-        row: Row = {"run": self.numbers[slot], "step": self.step, "updates": self.updates}
+        sums = dict(zip(program.tallied, reading.sums[slot].tolist(), strict=True))
+        row: Row = {"run": self.own[slot].number, "step": self.step, "updates": self.updates}
         for name in [*program.played, *program.learned]:
-            count = values["episodes" if name in PER_EPISODE else LEARNS if name in program.learned else COLLECTS]
-            row[name] = _short(values[name] / count) if count else None
-        return row | {"episodes": round(values["episodes"])} | {name: _short(values[name]) for name in program.gauges}
+            count = sums["episodes" if name in PER_EPISODE else LEARNS if name in program.learned else COLLECTS]
+            row[name] = _short(sums[name] / count) if count else None
+        row["episodes"] = round(sums["episodes"])
+        row |= zip(program.gauges, map(_short, reading.gauges[slot]), strict=True)
+        return row | {SINCE: self._logging.before(self.iteration) * self.loop.steps_per_iteration}
 
-    def _evaluate(self) -> dict[int, Row]:
-        if self._scores[0] != self.iteration:
-            state = self.program.view(self.carry)
-            played = self.spread["evaluate"](self.hyper, self.loop.policy(state), state.seed, np.int32(self.iteration))
-            self._scores = (
-                self.iteration,
+    def _evaluate(self) -> list[Row]:
+        if self._scores is None and self._executor:
+            played = self._executor.evaluate(self.iteration)
+            self._scores = [
                 {
-                    slot: {
-                        "eval_return": _short(episodes.returns.mean(dtype=float))
-                        if self._finite[slot]
-                        else float("nan"),
-                        "eval_length": _short(episodes.lengths.mean()),
-                        "eval_cut": int(episodes.cut.sum()),
-                    }
-                    for slot, episodes in self._own(played).items()
-                },
-            )
-        return self._scores[1]
+                    "eval_return": _short(played.returns[slot].mean(dtype=float)) if finite else float("nan"),
+                    "eval_length": _short(played.lengths[slot].mean()),
+                    "eval_cut": int(played.cut[slot].sum()),
+                }
+                for slot, finite in enumerate(self._finite)
+            ]
+        return self._scores or []
 
-    def conclude(self, directory: Path) -> list[Row]:
-        """Saves the policies of this process's runs, and returns their results."""
-        if not self.spread.is_local:
-            return []
-        results, scores = [], self._evaluate()
-        for slot, weights in self._own(self.loop.policy(self.program.view(self.carry))).items():
-            save_policy(directory, self.numbers[slot], self.runs[slot].settings.agent, self.loop.spec, weights)
-            score, sound = scores[slot], np.isfinite(scores[slot]["eval_return"])
-            status = "diverged" if not sound else "finished" if self.is_done else "stopped"
-            result = {"run": self.numbers[slot], "status": status, "step": self.step, "updates": self.updates}
-            results.append(result | {key: score[key] if sound else None for key in ("eval_return", "eval_cut")})
-        return results
+    def outcomes(self, scored: bool) -> dict[Run, Outcome]:
+        """Of this process's runs, as they stand."""
+        outcomes = {run: Outcome(status="stopped", step=self.step, updates=self.updates) for run in self.own}
+        for outcome, scores in zip(outcomes.values(), self._evaluate() if scored else [], strict=scored):
+            if np.isfinite(scores["eval_return"]):
+                outcome.status = "finished" if self.is_done else "stopped"
+                outcome.eval_return, outcome.eval_cut = scores["eval_return"], scores["eval_cut"]
+            else:
+                outcome.status = "diverged"
+        return outcomes
 
-    def save(self, checkpoints: Checkpoints) -> None:
-        checkpoints.save(self.spread, self.numbers, self.iteration, self.carry)
+    def policies(self) -> dict[Run, Weights]:
+        stacked = self._executor.fetch(self.program.policy) if self._executor else None
+        return {run: jax.tree.map(lambda x, slot=slot: x[slot], stacked) for slot, run in enumerate(self.own)}
+
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """A copy of this process's runs, as a checkpoint holds them."""
+        return self._executor.fetch(self.program.by_name) if self._executor else {}

@@ -32,3 +32,11 @@ class VectorEnv(Protocol):
 
     def close(self, state: PyTree) -> None:
         """Frees anything held outside `state`."""
+
+
+class _Counter:
+    count = 0
+
+
+host_steps = _Counter()
+"""Goes up whenever an environment on the host takes a step, which shows that a slow one is not stuck."""

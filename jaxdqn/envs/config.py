@@ -9,7 +9,7 @@ from jaxdqn.envs import catalog, seaquest
 from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.wrappers import FrameSkip, FrameStack, StickyActions
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.settings import STATIC, TRACED, Count, Part
+from jaxdqn.settings import STATIC, TRACED, Part
 
 HOST_PREFIX = "gymnasium:"
 
@@ -30,9 +30,9 @@ class Env(Part):
     """Changes to a gymnax environment's parameters, such as `gravity`. `max_steps_in_episode` is static."""
     options: dict[str, Any] = {}
     """Arguments of the environment's constructor, such as `use_minimal_action_set`."""
-    frame_stack: Count = 1
+    frame_stack: Annotated[int, Field(ge=1, le=256)] = 1
     """Observations joined along their last axis."""
-    frame_skip: Count = 1
+    frame_skip: Annotated[int, Field(ge=1, le=10_000)] = 1
     """Act every this many frames. `steps` counts actions."""
     skip_mode: Literal["repeat", "noop"] = "repeat"
     """What happens on skipped frames: the same action, or action 0."""

@@ -20,7 +20,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxdqn.envs.base import TimeStep
+from jaxdqn.envs.base import TimeStep, host_steps
 from jaxdqn.errors import InputError, bad_value
 from jaxdqn.naming import import_from_here, lookup
 from jaxdqn.spec import Leaf, PyTree, Spec, bounds_of
@@ -180,6 +180,7 @@ class HostEnv:
     def _step(self, message: np.ndarray, outcome: np.ndarray, *both: np.ndarray) -> None:
         """`message` is the handle and then the actions. Each array that crosses costs time, so few do."""
         obs, reward, terminated, truncated, info = _open[int(message[0])].step(message[1:])
+        host_steps.count += 1
         outcome[:3], outcome[3] = (reward, terminated, truncated), message[0]
         for array, x in zip(both, self._arrays(obs), strict=True):
             array[:] = x

@@ -126,7 +126,7 @@ class Scalar(Head, kind="scalar"):
 class Categorical(Head, kind="c51"):
     """Probabilities on a fixed support (Bellemare et al. 2017)."""
 
-    atoms: Annotated[int, Field(ge=2)] = 51
+    atoms: Annotated[int, Field(ge=2, lt=2**31)] = 51
     """The size of the support."""
     v_min: float | Automatic = "auto"
     """The lowest return, in the environment's reward units. By default -1/(1-γ)."""

@@ -64,7 +64,7 @@ class QFunction:
 
 
 @dataclasses.dataclass(frozen=True)
-class Networks:
+class Nets:
     """What a loss works with. Each call draws its own noise and quantile levels."""
 
     q_function: QFunction

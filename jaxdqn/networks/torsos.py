@@ -13,7 +13,7 @@ from jaxdqn.networks import kernels, layers
 from jaxdqn.settings import Count, Part, Positive, Widths
 from jaxdqn.spec import PyTree, Spec
 
-Padding = Literal["valid", "same"] | Annotated[int, Field(ge=0)]
+Padding = Literal["valid", "same"] | Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Network(Part):

@@ -103,12 +103,13 @@ class Replay(Part):
 
         tick = ticks - 1 - later
         is_final = (flags & _TRUNCATED != 0) | (taken == later)
-        next_obs, intact = store.next_obs(state.store, Located(tick + taken, env, last[:, 2:]), is_final)
+        terminated = flags & _TERMINATED != 0
+        next_obs, intact = store.next_obs(state.store, Located(tick + taken, env, last[:, 2:]), is_final, terminated)
         return Batch(
             obs=store.obs(state.store, Located(tick, env, first[:, 2:])),
             action=(first[:, 1] >> 2).astype(jnp.int32),
             reward=reward,
-            discount=jnp.where(flags & _TERMINATED != 0, 0, discount),
+            discount=jnp.where(terminated, 0, discount),
             next_obs=next_obs,
             weight=jnp.where(intact, weight, 0),
             position=position,

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxdqn.replay.packing import pack, unpack, words
-from jaxdqn.spec import Leaf, PyTree, Spec, Transition, stack_frames
+from jaxdqn.spec import Leaf, PyTree, Spec, Transition, stack_frames, where
 
 _INLINE_WORDS = 32
 
@@ -54,7 +54,9 @@ class Inline:
     def obs(self, state: None, at: Located) -> PyTree:
         return self._read(at.row[:, : self.width // 2])
 
-    def next_obs(self, state: None, at: Located, is_final: jax.Array) -> tuple[PyTree, jax.Array]:
+    def next_obs(
+        self, state: None, at: Located, is_final: jax.Array, terminated: jax.Array
+    ) -> tuple[PyTree, jax.Array]:
         return self._read(at.row[:, self.width // 2 :]), jnp.ones_like(is_final)
 
     def cut(self, state: None, running: jax.Array) -> None:
@@ -139,13 +141,20 @@ class Frames:
     def obs(self, state: FrameState, at: Located) -> PyTree:
         return stack_frames(self._history(state, at, self.spec.frame_stack))
 
-    def next_obs(self, state: FrameState, at: Located, is_final: jax.Array) -> tuple[PyTree, jax.Array]:
-        """Also says which are intact: all, unless episodes were truncated sooner than the spec allows."""
+    def next_obs(
+        self, state: FrameState, at: Located, is_final: jax.Array, terminated: jax.Array
+    ) -> tuple[PyTree, jax.Array]:
+        """Also says which are intact: all, unless episodes were truncated sooner than the spec allows.
+
+        The frame that ends a terminated episode is not kept, so its successor is all zeros.
+        """
         truncations = at.row[:, 1].astype(jnp.int32)
         following = (at.tick + 1) % self._ring * self.spec.num_envs + at.env
         newest = self._frame(state, jnp.where(is_final, self._final_slot(truncations, at.env), following))
         intact = ~is_final | (take(state.truncations, at.env) - truncations < self._finals)
-        return stack_frames([*self._history(state, at, self.spec.frame_stack - 1), newest]), intact
+        frames = [*self._history(state, at, self.spec.frame_stack - 1), newest]
+        kept = where(intact & ~terminated, frames, jax.tree.map(jnp.zeros_like, frames))
+        return stack_frames(kept), intact
 
     def cut(self, state: FrameState, running: jax.Array) -> FrameState:
         return FrameState(state.frames, jnp.zeros_like(state.age), state.truncations + running)

@@ -30,11 +30,11 @@ def _grid(axes: Mapping[str, Any]) -> list[Point]:
     lists = {}
     for key, values in axes.items():
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-        lists[key] = list(values) if is_list else []
+        lists[key] = list(itertools.islice(values, MAX_RUNS + 1)) if is_list else []
         if not lists[key]:
             raise bad_value(f"sweep.{key}", values, "expected a list of one or more values.")
     if (size := math.prod(map(len, lists.values()))) > MAX_RUNS:
-        raise InputError(f"has {size:,} settings, over the limit of {MAX_RUNS:,} runs.", "sweep")
+        raise InputError(f"has {size:,} settings or more, over the limit of {MAX_RUNS:,} runs.", "sweep")
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 

@@ -5,7 +5,7 @@ import ipaddress
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
@@ -15,15 +15,25 @@ from jax.experimental import multihost_utils
 
 from jaxdqn.errors import InputError, RunError
 from jaxdqn.runtime import devices
+from jaxdqn.runtime.watchdog import Watchdog
 
 HEARTBEAT_SECONDS = 60
+JOIN_SECONDS = 100
+
+_RESUME = "Run the same command again to resume from the last checkpoint."
+_watchdog = Watchdog()
 
 
-class HostLost(RunError):
-    def __init__(self) -> None:
-        super().__init__(
-            "lost contact with another host. Run the same command again to resume from the last checkpoint."
-        )
+class _Shared(Exception):
+    """Marks an error that every process already knows of."""
+
+
+class _HostFailed(_Shared, RunError):
+    pass
+
+
+class _HostRefused(_Shared, InputError):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +103,9 @@ def join(launch: Launch) -> None:
         index,
         cluster_detection_method=launcher or "deactivate",
         coordinator_bind_address=address if local else None,
+        initialization_timeout=JOIN_SECONDS,
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=HEARTBEAT_SECONDS,
     )
 
 
@@ -101,32 +113,52 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
+    data = json.dumps(message).encode()
+    try:
+        with _watchdog.meeting():
+            longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+            padded = data.ljust(max(4096, 1 << longest.bit_length()))  # few sizes, so few compilations
+            rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise _HostFailed(f"lost contact with another host. {_RESUME}") from error
+    return [json.loads(row.tobytes()) for row in rows]
+
+
 def gather(value: Any) -> list[Any]:
-    """Every process's `value`, which must be plain data. Every process must call this."""
+    """Every process's `value`, which must be plain data. Every process must call this, or have failed."""
     if jax.process_count() == 1:
         return [value]
-    message = json.dumps(value).encode()
-    try:
-        longest = int(multihost_utils.process_allgather(np.int32(len(message))).max())
-        padded = message.ljust(max(4096, 1 << longest.bit_length()))  # few sizes, so few compilations
-        return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))]
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        raise HostLost from error
+    messages = _exchange({"value": value})
+    for host, message in enumerate(messages):
+        if "refusal" in message:
+            raise _HostRefused(message["refusal"])
+        if "failure" in message:
+            raise _HostFailed(f"host {host} failed: {message['failure']}\n{_RESUME}")
+    return [message["value"] for message in messages]
+
+
+def from_leader(value: Any) -> Any:
+    return gather(value if is_leader() else None)[0]
 
 
 @contextmanager
 def together() -> Iterator[None]:
-    """If any process is refused within this block, all are. Every process must enter it."""
-    refusal = None
-    try:
+    """Whatever one process raises in this block reaches the others in their next `gather`, so none is left waiting."""
+    if jax.process_count() == 1:
         yield
-    except (InputError, OSError) as error:
-        if jax.process_count() == 1:
+        return
+    with _watchdog.watching():
+        try:
+            yield
+        except _Shared:
             raise
-        refusal = str(error)
-    for message in gather(refusal):
-        if message is not None:
-            raise InputError(message)
+        except BaseException as error:
+            failure = {"failure": f"{type(error).__name__}: {error}"}
+            with suppress(_HostFailed):
+                _exchange({"refusal": str(error)} if isinstance(error, InputError) else failure)
+            raise
+        gather(None)
 
 
 def check_agreement(facts: dict[str, Any]) -> None:

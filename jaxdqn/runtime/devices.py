@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import platformdirs
 import psutil
 from jax._src.xla_bridge import backends_are_initialized
+
+from jaxdqn.runtime import cache
 
 Device = Any
 
@@ -32,21 +33,21 @@ def configure(processes_here: int = 1) -> None:
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not backends_are_initialized() and not chosen:
         jax.config.update("jax_num_cpu_devices", min(cores(), max(1, (os.cpu_count() or 1) // processes_here)))
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxdqn"))
-        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    cache.configure()
 
 
 def compiler_options(platform_name: str, runs_once: bool) -> dict[str, Any]:
     if platform_name == "cpu":
         # The library's reductions sum in an order that depends on the number of threads; its products do not.
-        options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+        options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
         in_place = {"xla_cpu_copy_insertion_use_region_analysis": True}  # spares copies of weights and activations
         return options | ({"xla_backend_optimization_level": 1} if runs_once else in_place)
-    if platform_name == "gpu" and "xla_gpu_deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
-        return {"xla_gpu_deterministic_ops": True}
-    return {}
+    if platform_name != "gpu":
+        return {}
+    # Hosts compile different programs at different times, so none may wait for another's share of the autotuning.
+    options = {"xla_gpu_shard_autotuning": False}
+    chosen = "xla_gpu_deterministic_ops" in os.environ.get("XLA_FLAGS", "")
+    return options if chosen else options | {"xla_gpu_deterministic_ops": True}
 
 
 def memory(device: Device) -> int:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxdqn.naming import lookup
+from jaxdqn.naming import is_reference, lookup
 from jaxdqn.settings import Part
 
 _PACKAGES = (
@@ -34,6 +34,11 @@ _PACKAGES = (
 @functools.cache
 def versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in _PACKAGES}
+
+
+def runtime() -> str:
+    """Traces can be compared only where this is the same."""
+    return " ".join(f"{name}={version}" for name, version in versions().items())
 
 
 def _array(value: Any) -> bytes:
@@ -86,7 +91,7 @@ def of_arrays(tree: Any) -> str:
 
 def _sources(value: Any) -> Iterator[str]:
     if isinstance(value, str):
-        if re.fullmatch(r"[\w.]+:[\w.]+", value) and value.partition(":")[0] in sys.modules:
+        if is_reference(value) and value.partition(":")[0] in sys.modules:
             with contextlib.suppress(ValueError):
                 yield from _sources(lookup(value))
         return

@@ -7,27 +7,45 @@ of its neighbours and its data in cache. A GPU takes as many as fit.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
 from jaxdqn.errors import InputError
-from jaxdqn.request.config import Run
-from jaxdqn.runtime import devices
+from jaxdqn.request.request import Run
+from jaxdqn.runtime import cluster, devices
+from jaxdqn.runtime.devices import Device
 from jaxdqn.runtime.program import Program
 
+MAX_WAVES = 32
+"""In the rounds that are being filled. Each may have a program of its own, and a process can hold about 70."""
 
-@dataclasses.dataclass(frozen=True)
-class Capacity:
+
+class Capacity(NamedTuple):
     devices: int  # that may work at once
     width: int  # runs on each
+
+
+class Cohort(NamedTuple):
+    """Runs that can share a wave."""
+
+    program: Program
+    runs: Sequence[Run]
+    capacity: Capacity
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
     program: Program
     runs: Sequence[Run]
-    devices: range  # positions in the list of devices
+    devices: range  # positions in `device_order`
     width: int
+
+    def here(self) -> dict[Device, Sequence[Run]]:
+        """This process's devices, each with its runs."""
+        order = device_order()
+        shares = {order[at]: self.runs[i * self.width : (i + 1) * self.width] for i, at in enumerate(self.devices)}
+        return {device: runs for device, runs in shares.items() if runs and device in jax.local_devices()}
 
 
 def run_bytes(program: Program, platform: str) -> int:
@@ -42,40 +60,63 @@ def capacity(program: Program) -> Capacity:
     if needed > budget:
         raise InputError(
             f"one run needs about {needed / 1e9:,.2f} GB, and the device has {budget / 1e9:,.2f} GB. "
-            "Lower agent.replay.capacity, env.num_envs or agent.batch_size."
+            "Lower agent.replay.capacity, env.num_envs, agent.batch_size, eval.episodes or the network's size."
         )
     if device.platform != "cpu":
         return Capacity(jax.device_count(), 1 if settings.env.on_host else int(budget // needed))
     return Capacity(min(jax.local_device_count(), max(1, devices.memory(device) // needed)) * jax.process_count(), 1)
 
 
-def device_order() -> list[devices.Device]:
+def capacities(programs: Sequence[Program]) -> dict[Program, Capacity]:
+    """What the smallest host can take."""
+    hosts = cluster.gather([capacity(program) for program in programs])
+    return {program: Capacity(*min(limits)) for program, *limits in zip(programs, *hosts, strict=True)}
+
+
+def device_order() -> list[Device]:
     """Hosts take turns, so that any few devices in a row are spread over all of them."""
-    by_host: dict[int, list[devices.Device]] = {}
+    by_host: dict[int, list[Device]] = {}
     for device in jax.devices():
         by_host.setdefault(device.process_index, []).append(device)
     return [device for turn in zip(*by_host.values(), strict=True) for device in turn]
 
 
-def make_rounds(groups: Sequence[tuple[Program, Sequence[Run], Capacity]]) -> list[list[Placement]]:
-    """Full waves first. What is left of each group then shares rounds, so that no device idles needlessly."""
-    full: list[list[Placement]] = []
-    shared: list[tuple[int, list[Placement]]] = []  # the devices that the round may use, and its waves
-    for program, runs, (count, widest) in ((p, r, dataclasses.astuple(c)) for p, r, c in groups):
+@dataclasses.dataclass
+class _Shared:
+    """A round that is being filled."""
+
+    free: range  # its devices that have no run yet
+    waves: list[Placement]
+
+    def fits(self, cohort: Cohort) -> bool:
+        return self.free.start + len(cohort.runs) <= min(self.free.stop, cohort.capacity.devices)
+
+    def add(self, cohort: Cohort) -> None:
+        taken = self.free[: len(cohort.runs)]
+        self.waves.append(Placement(cohort.program, cohort.runs, taken, width=1))
+        self.free = range(taken.stop, min(self.free.stop, cohort.capacity.devices))
+
+
+def make_rounds(cohorts: Sequence[Cohort]) -> list[list[Placement]]:
+    """Each cohort's full waves, and then its rest, which shares a round with other rests so that no device idles.
+
+    A shared round comes as soon as it is full, so that few programs are compiled at any time.
+    """
+    rounds: list[list[Placement]] = []
+    filling: list[_Shared] = []
+    for cohort in cohorts:
+        runs, (count, widest) = cohort.runs, cohort.capacity
         while len(runs) >= count:
             width = min(widest, -(-len(runs) // count))
-            full.append([Placement(program, runs[: count * width], range(count), width)])
+            rounds.append([Placement(cohort.program, runs[: count * width], range(count), width)])
             runs = runs[count * width :]
         if not runs:
             continue
-        for index, (limit, waves) in enumerate(shared):
-            used = waves[-1].devices.stop
-            if used + len(runs) <= min(limit, count):
-                shared[index] = (
-                    min(limit, count),
-                    [*waves, Placement(program, runs, range(used, used + len(runs)), 1)],
-                )
-                break
-        else:
-            shared.append((count, [Placement(program, runs, range(len(runs)), 1)]))
-    return full + [waves for _, waves in shared]
+        rest = cohort._replace(runs=runs)
+        if not any(shared.fits(rest) for shared in filling):
+            filling.append(_Shared(range(count), []))
+        chosen = next(shared for shared in filling if shared.fits(rest))
+        chosen.add(rest)
+        if not chosen.free or sum(len(shared.waves) for shared in filling) == MAX_WAVES:
+            rounds.append(filling.pop(0 if chosen.free else filling.index(chosen)).waves)
+    return rounds + [shared.waves for shared in filling]

@@ -5,7 +5,7 @@ It works on flat lists of plain arrays, which is what devices exchange and check
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,36 +13,54 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
+from jaxdqn.errors import InputError
+from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.request.config import Experiment
+from jaxdqn.policy import probe_values
+from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
-from jaxdqn.runtime import fingerprint
+from jaxdqn.runtime.tally import COLLECTS, LEARNS, Tally
 from jaxdqn.settings import to_table
 from jaxdqn.spec import Metrics, PyTree
-from jaxdqn.trainer import Loop, TrainState
+from jaxdqn.trainer import Loop, Trainer, TrainState
 
 Arrays = list[Any]
 
 TALLY = ("tally-total", "tally-error")
-COLLECTS, LEARNS = "#collects", "#learns"
-"""Tallied beside the metrics, to count the iterations that each was summed over."""
+"""The names of the tally's arrays in a checkpoint."""
 
 
-class Tally(NamedTuple):
-    """Sums of the metrics since the last row, with Kahan compensation so that long windows stay exact."""
+class Carry(NamedTuple):
+    """All that a run needs to go on."""
 
-    total: jax.Array  # [metrics]
-    error: jax.Array  # [metrics]
+    state: Arrays  # the leaves of a `TrainState`, with keys as their bits
+    tally: Tally
 
-    def add(self, values: jax.Array) -> "Tally":
-        values = values - self.error
-        total = self.total + values
-        return Tally(total, jnp.where(jnp.isfinite(total), total - self.total - values, 0))
+
+class Span(NamedTuple):
+    """The iterations of one chunk. Each field is a scalar, shared by all runs."""
+
+    start: Any
+    stop: Any
+    fresh: Any  # whether a row was logged at `start`, so that the tally begins again
+
+
+class Reading(NamedTuple):
+    """What the host reads after a chunk."""
+
+    sums: Any  # [tallied]
+    gauges: Any  # [gauges]
+    finite: Any  # [] whether all the parameters are
 
 
 def hyperparameters(settings: Experiment) -> Arrays:
     """The traced settings."""
     return [np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))) for x in jax.tree.leaves(settings)]
+
+
+def signature(settings: Experiment) -> Any:
+    """Settings with the same signature share a program."""
+    return jax.tree.structure(settings.replace(name="")), *((x.dtype, x.shape) for x in hyperparameters(settings))
 
 
 def _is_key(x: Any) -> bool:
@@ -53,15 +71,20 @@ def _plain(tree: PyTree) -> Arrays:
     return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
 
 
-def _trace(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any, Callable[..., Any]]:
-    """The jaxpr, the shapes of the result, and a function that replays the trace instead of repeating it."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
-    return (
-        jaxpr,
-        shapes,
-        lambda *a: jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)(*jax.tree.leaves(a))),
-    )
+def _abstract(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+class _Traced:
+    """A function traced once. Calling it replays the trace, which is quicker than repeating it."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        self.result = _abstract(shapes)
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
 
 def _repeat(body: Callable[[Any, Any], Any], start: Any, stop: Any, carry: Any, block: int) -> Any:
@@ -77,122 +100,149 @@ def _repeat(body: Callable[[Any, Any], Any], start: Any, stop: Any, carry: Any, 
     return jax.lax.fori_loop(start, stop, body, carry)
 
 
-def _nbytes(x: Any) -> int:
-    return math.prod(x.shape) * x.dtype.itemsize
+def _nbytes(tree: PyTree) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _written(jaxpr: Any) -> Iterator[int]:
+    """The bytes that each product and gather writes."""
+    for equation in jaxpr.eqns:
+        yield max((sum(_written(inner)) for inner in jaxprs_in_params(equation.params)), default=0)
+        if equation.primitive.name in ("dot_general", "gather", "conv_general_dilated"):
+            yield _nbytes(equation.outvars[0].aval)
 
 
 class Program:
+    """`start`, `restart`, `advance` and `evaluate` each take one run's hyperparameters first."""
+
     def __init__(self, settings: Experiment) -> None:
         self.settings, self.loop = settings, Loop(settings)
         self.key = digest(to_table(jax.tree.map(lambda _: 0, settings)), ignore=["steps", "horizon", "name"])
         self.hyper = hyperparameters(settings)
-        self._typed_state: TrainState
-
-        def start(hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
-            state = self._bind(hyper).start(seed, weights)
-            self._typed_state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
-            return _plain(state)
-
-        def phase(method: Callable[..., Any]) -> Callable[..., tuple[Arrays, Metrics]]:
-            def run(hyper: Arrays, state: Arrays, iteration: jax.Array) -> tuple[Arrays, Metrics]:
-                following, metrics = method(self._bind(hyper), self._typed(state), iteration)
-                return _plain(following), metrics
-
-            return run
+        if self._overrides("init") and settings.start_from.dir:
+            raise InputError("cannot be used with a Trainer that has an `init` of its own.", "start_from")
+        self.first_iteration = self.loop.warmup if self._overrides("init") else 0
 
         seed, iteration = np.uint32(0), np.int32(0)
-        started, state, self._start = _trace(start, self.hyper, seed, None)
+        self._start = _Traced(self._first_state, self.hyper, seed, None)
         self.weights: Weights = self._typed_state.agent.online
         if settings.start_from.dir:
-            started, state, self._start = _trace(start, self.hyper, seed, self.weights)
-        collected, (_, played), self._collect = _trace(phase(Loop.collect), self.hyper, state, iteration)
-        learned, (_, losses), self._learn = _trace(phase(Loop.learn), self.hyper, state, iteration)
-        self._jaxprs = started, collected, learned
+            self._start = _Traced(self._first_state, self.hyper, seed, self.weights)
+        arguments = self.hyper, self._start.result, iteration
+        self._collect = _Traced(functools.partial(self._phase, Loop.collect), *arguments)
+        learn = Loop.trainers_step if self._overrides("step") else Loop.learn
+        self._learn = _Traced(functools.partial(self._phase, learn), *arguments)
+        self.jaxprs = [self._start.jaxpr, self._collect.jaxpr, self._learn.jaxpr]
+        if self._overrides("evaluate"):
+            self.jaxprs.append(_Traced(self.evaluate, *arguments).jaxpr)
 
-        self.played, self.learned = list(played), list(losses)
-        self.tallied = [*played, COLLECTS, *losses, LEARNS]
+        self.played = list(self._collect.result[1])
+        self.learned = [name for name in self._learn.result[1] if name not in self.played]
+        self.tallied = [*self.played, COLLECTS, *self.learned, LEARNS]
         self.gauges = list(jax.eval_shape(lambda: settings.agent.gauges(self.loop.spec, jnp.int32(0))))
-        self.shapes: Arrays = [*state, *[jax.ShapeDtypeStruct((len(self.tallied),), jnp.float32)] * 2]
-        paths = [
-            jax.tree_util.keystr(p, simple=True, separator="-") for p, _ in jax.tree.leaves_with_path(self._typed_state)
-        ]
-        self.names = [*paths, *TALLY]
+        self.carry = Carry(self._start.result, jax.eval_shape(lambda: Tally.empty(len(self.tallied))))
+        paths = [path for path, _ in jax.tree.leaves_with_path(self._typed_state)]
+        self._names = [*(jax.tree_util.keystr(path, simple=True, separator="-") for path in paths), *TALLY]
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self.settings), method) is not getattr(Trainer, method)
 
     def _bind(self, hyper: Arrays) -> Loop:
         return Loop(jax.tree.unflatten(jax.tree.structure(self.settings), hyper))
 
+    def _first_state(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
+        loop = self._bind(hyper)
+        state = loop.trainer.init(seed) if self._overrides("init") else loop.start(seed, weights)
+        self._typed_state: TrainState = _abstract(state)
+        return _plain(state)
+
+    def _phase(
+        self, method: Callable[..., Any], hyper: Arrays, state: Arrays, iteration: Any
+    ) -> tuple[Arrays, Metrics]:
+        following, metrics = method(self._bind(hyper), self._typed(state), iteration)
+        return _plain(following), metrics
+
     def _typed(self, state: Arrays) -> TrainState:
         likes, structure = jax.tree.flatten(self._typed_state)
         pairs = zip(state, likes, strict=True)
-        return jax.tree.unflatten(
-            structure, [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
-        )
+        leaves = [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
+        return jax.tree.unflatten(structure, leaves)
 
-    def view(self, carry: Arrays) -> TrainState:
-        """The training state within a carry, which is that state followed by the tally."""
-        return jax.tree.unflatten(jax.tree.structure(self._typed_state), carry[:-2])
+    def _view(self, carry: Carry) -> TrainState:
+        return jax.tree.unflatten(jax.tree.structure(self._typed_state), carry.state)
 
-    def start(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
-        return [*self._start(hyper, seed, weights), *jnp.zeros((2, len(self.tallied)), jnp.float32)]
+    def policy(self, carry: Carry) -> Weights:
+        return self.loop.policy(self._view(carry))
 
-    def restart(self, hyper: Arrays, carry: Arrays, iteration: jax.Array) -> Arrays:
-        return [*_plain(self._bind(hyper).restart(self._typed(carry[:-2]), iteration)), *carry[-2:]]
+    def by_name(self, carry: Carry) -> dict[str, Any]:
+        """The arrays that a checkpoint holds. Orbax cannot save an empty one."""
+        return {name: x for name, x in zip(self._names, jax.tree.leaves(carry), strict=True) if math.prod(x.shape)}
 
-    def advance(self, hyper: Arrays, carry: Arrays, span: jax.Array, block: int = 1) -> tuple[Arrays, jax.Array]:
-        """Runs iterations span[0] to span[1], clearing the tally first if span[2] is set.
+    def from_names(self, arrays: Mapping[str, np.ndarray]) -> Carry:
+        """One run's carry. What `arrays` leaves out is zero."""
+        likes, structure = jax.tree.flatten(self.carry)
+        pairs = zip(self._names, likes, strict=True)
+        leaves = [arrays[name] if name in arrays else np.zeros(like.shape, like.dtype) for name, like in pairs]
+        return jax.tree.unflatten(structure, leaves)
 
-        Also returns one vector: the tally, the gauges, and whether the parameters are finite.
-        """
+    def start(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Carry:
+        return Carry(self._start(hyper, seed, weights), Tally.empty(len(self.tallied)))
 
-        def iterate(learning: bool, iteration: jax.Array, carry: tuple[Arrays, Tally]) -> tuple[Arrays, Tally]:
-            state, played = self._collect(hyper, carry[0], iteration)
-            state, losses = (
-                self._learn(hyper, state, iteration) if learning else (state, dict.fromkeys(self.learned, 0))
-            )
-            values = [*played.values(), 1, *losses.values(), learning]
-            return state, carry[1].add(jnp.array(values, jnp.float32))
+    def restart(self, hyper: Arrays, carry: Carry, iteration: jax.Array) -> Carry:
+        state = self._bind(hyper).restart(self._typed(carry.state), iteration)
+        return carry._replace(state=_plain(state))
 
-        (start, stop, fresh), warmup = span, self.loop.warmup
-        inner = carry[:-2], Tally(*(jnp.where(fresh, 0, x) for x in carry[-2:]))
+    def _iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: Carry) -> Carry:
+        state, metrics = carry.state, {COLLECTS: 1, LEARNS: learning}
+        if not (learning and self._overrides("step")):
+            state, played = self._collect(hyper, state, iteration)
+            metrics |= played
+        if learning:
+            state, learned = self._learn(hyper, state, iteration)
+            metrics |= learned
+        values = jnp.array([metrics.get(name, 0) for name in self.tallied], jnp.float32)
+        return Carry(state, carry.tally.add(values))
+
+    def advance(self, hyper: Arrays, carry: Carry, span: Span, block: int = 1) -> tuple[Carry, Reading]:
+        warmup = self.loop.warmup
+        carry = carry._replace(tally=carry.tally.cleared_if(span.fresh))
         if warmup:
-            inner = jax.lax.fori_loop(start, jnp.minimum(stop, warmup), functools.partial(iterate, False), inner)
-        state, tally = _repeat(functools.partial(iterate, True), jnp.maximum(start, warmup), stop, inner, block)
+            observe = functools.partial(self._iterate, hyper, False)
+            carry = jax.lax.fori_loop(span.start, jnp.minimum(span.stop, warmup), observe, carry)
+        learn = functools.partial(self._iterate, hyper, True)
+        carry = _repeat(learn, jnp.maximum(span.start, warmup), span.stop, carry, block)
 
-        agent, carry = self._bind(hyper).agent, [*state, *tally]
-        gauges = agent.gauges(self.loop.spec, stop * agent.rollout_steps)
-        params = jax.tree.leaves(self.view(carry).agent.online.params)
-        finite = jnp.isfinite(jnp.concatenate([x.ravel() for x in params])).all()
-        return carry, jnp.concatenate(
-            [tally.total, jnp.array([*(gauges[name] for name in self.gauges), finite], jnp.float32)]
+        agent = self._bind(hyper).agent
+        gauges = agent.gauges(self.loop.spec, span.stop * agent.rollout_steps)
+        params = jax.tree.leaves(self._view(carry).agent.online.params)
+        return carry, Reading(
+            sums=carry.tally.total,
+            gauges=jnp.array([gauges[name] for name in self.gauges], jnp.float32),
+            finite=jnp.isfinite(jnp.concatenate([x.ravel() for x in params])).all(),
         )
 
-    def evaluate(self, hyper: Arrays, weights: Weights, seed: jax.Array, iteration: jax.Array) -> Any:
-        loop = self._bind(hyper)
-        return loop.evaluate(weights, loop.evaluation_key(seed, iteration))
+    def evaluate(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Episodes:
+        loop, typed = self._bind(hyper), self._typed(state)
+        key = loop.evaluation_key(typed.seed, iteration)
+        return loop.trainer.evaluate(typed, key) if self._overrides("evaluate") else loop.evaluate(typed, key)
+
+    def probe(self, settings: Experiment, weights: Weights, observations: Arrays) -> jax.Array:
+        """[rows, A] the values that a run with these settings gives, for a policy's `Probe`."""
+        return self._probe(hyperparameters(settings), weights, observations)
 
     @functools.cached_property
-    def code(self) -> dict[str, str]:
-        env = self.settings.env
-        host_code = fingerprint.of_source(env.source().code()) if env.on_host else ""
-        return {
-            "program": fingerprint.of_program(*self._jaxprs, host_code),
-            "source": fingerprint.of_source(self.settings) + host_code,
-            "runtime": " ".join(f"{name}={version}" for name, version in fingerprint.versions().items()),
-        }
+    def _probe(self) -> Callable[..., jax.Array]:
+        spec = self.loop.spec
+        return jax.jit(lambda hyper, *rest: probe_values(self._bind(hyper).agent.q_function(spec), spec, *rest))
 
     @property
     def state_bytes(self) -> int:
-        return sum(map(_nbytes, self.shapes))
+        return _nbytes(self.carry)
 
     @functools.cached_property
     def working_bytes(self) -> int:
-        """An estimate of the temporaries: what the products and gathers of an iteration write, half as much again."""
-
-        def sizes(jaxpr: Any) -> Iterator[int]:
-            for equation in jaxpr.eqns:
-                inner = [sum(sizes(sub)) for sub in jaxprs_in_params(equation.params)]
-                yield max(inner, default=0)
-                if equation.primitive.name in ("dot_general", "gather", "conv_general_dilated"):
-                    yield _nbytes(equation.outvars[0].aval)
-
-        return int(1.5 * sum(sum(sizes(closed.jaxpr)) for closed in self._jaxprs[1:]))
+        """An estimate of the temporaries: what an iteration or an evaluation writes, and half as much again."""
+        acting, learning = sum(_written(self._collect.jaxpr.jaxpr)), sum(_written(self._learn.jaxpr.jaxpr))
+        worlds = _nbytes((self._typed_state.env, self._typed_state.obs))
+        evaluating = (acting + worlds) * self.settings.eval.episodes / self.loop.spec.num_envs
+        return int(1.5 * max(acting + learning, evaluating))

@@ -1,183 +1,178 @@
-"""Checkpoints of whole waves, written by Orbax in the background.
+"""Checkpoints of whole waves.
 
-Each is a numbered folder: Orbax's `state`, then `index.json`, whose appearance commits it. The index
-names the runs and holds every file's checksum, since Orbax does not notice a changed byte of data.
+Each is a numbered folder with a share from every host that had runs in the wave, and `index.json`. It is written under
+another name and renamed once whole. The index has every file's checksum, since Orbax does not notice a changed byte.
 """
 
-import dataclasses
+import contextlib
 import json
+import os
+import re
 import shutil
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from orbax.checkpoint import v1 as ocp
+import pydantic
 
-from jaxdqn.errors import InputError
-from jaxdqn.runtime import cluster
-from jaxdqn.runtime.program import TALLY, Arrays, Program
-from jaxdqn.runtime.spread import Spread
+from jaxdqn.errors import RunError
+from jaxdqn.store import arrays, migrations
 from jaxdqn.store.files import replacing
 
 _INDEX = "index.json"
+_UNFINISHED = ".jaxdqn-unfinished"
+_NUMBERED = re.compile(r"([0-9]{6,})(\..*)?")
+
+Layout = dict[str, tuple[str, tuple[int, ...]]]
+"""Each array's name, to its type and its shape for one run."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Saved:
-    folder: str
+def layout_of(named: Mapping[str, Any]) -> Layout:
+    return {name: (x.dtype.name, tuple(x.shape)) for name, x in named.items()}
+
+
+class Share(pydantic.BaseModel):
+    """What one host wrote."""
+
+    name: str = pydantic.Field(pattern=r"^state(-\d+)?$")
+    runs: list[int]  # in the order of the arrays' leading axis
+    checksums: dict[str, int]
+
+
+class Checkpoint(pydantic.BaseModel):
+    folder: str  # a copy that the user made under another name is not ours
     iteration: int
-    runs: list[int]  # in the order of the arrays' leading axis, which may have spare slots after them
-    slots: int
-    arrays: dict[str, list[Any]]  # each array's name, to its type and its shape for one run
+    arrays: Layout
     metrics: list[str]  # what the tally's entries are
+    shares: list[Share] = []
+
+    @property
+    def runs(self) -> list[int]:
+        return [run for share in self.shares for run in share.runs]
+
+    @property
+    def layout(self) -> Layout:
+        """By today's names."""
+        return {migrations.array_name(name): like for name, like in self.arrays.items()}
 
 
-def _layout(program: Program) -> dict[str, list[Any]]:
-    """Orbax cannot save an empty array, and would cast a changed type silently."""
-    pairs = zip(program.names, program.shapes, strict=True)
-    return {name: [like.dtype.name, list(like.shape)] for name, like in pairs if like.size}
-
-
-def _checksums(folder: Path) -> dict[str, int]:
+def _checksums(share: Path) -> dict[str, int]:
     sums = {}
-    for path in sorted(path for path in (folder / "state").rglob("*") if path.is_file()):
+    for path in sorted(path for path in share.rglob("*") if path.is_file()):
         crc = 0
         with path.open("rb") as file:
             while block := file.read(1 << 22):
                 crc = zlib.crc32(block, crc)
-        sums[path.relative_to(folder).as_posix()] = crc
+        sums[path.relative_to(share.parent).as_posix()] = crc
     return sums
 
 
-class Checkpoints:
-    def __init__(self, directory: Path, keep: int, warn: Callable[[str], None]) -> None:
-        self.root, self.keep, self.warn = directory.resolve() / "checkpoints", keep, warn
-        self._saved: dict[int, list[Saved]] = {}  # of each run, oldest first
-        self._writer, self._pending = ThreadPoolExecutor(1), list[Future]()
-        self._next_number = 0
+def root_of(directory: Path) -> Path:
+    return directory / "checkpoints"
 
-    def newest(self, run: int) -> Saved | None:
-        return self._saved[run][-1] if self._saved.get(run) else None
 
-    def _remember(self, saved: Saved) -> None:
-        for run in saved.runs:
-            self._saved.setdefault(run, []).append(saved)
+def write_share(directory: Path, folder: str, host: int, runs: list[int], named: Mapping[str, np.ndarray]) -> Share:
+    path = root_of(directory) / (folder + _UNFINISHED) / (f"state-{host}" if host else "state")
+    arrays.write(path, named, host)
+    return Share(name=path.name, runs=runs, checksums=_checksums(path))
 
-    def _forget(self, saved: Saved) -> None:
-        for run in saved.runs:
-            self._saved[run].remove(saved)
 
-    def listing(self) -> Any:
-        """What `survey` found, as plain data for the other processes to `adopt`."""
-        distinct = {saved.folder: saved for own in self._saved.values() for saved in own}
-        return self._next_number, [dataclasses.asdict(distinct[name]) for name in sorted(distinct, key=int)]
-
-    def adopt(self, listing: Any) -> None:
-        self._next_number, self._saved = listing[0], {}
-        for entry in listing[1]:
-            self._remember(Saved(**entry))
-
-    def survey(self, runs: Collection[int]) -> None:
-        """Clears away unfinished saves, and makes sure that the newest checkpoint of each of `runs` is sound."""
-        folders = [path for path in self.root.glob("*") if path.name.partition(".")[0].isdigit()]
-        self._next_number = 1 + max((int(path.name.partition(".")[0]) for path in folders), default=-1)
-        indexes = {}
-        for folder in sorted((path for path in folders if path.name.isdigit()), key=lambda path: int(path.name)):
+def read_runs(directory: Path, checkpoint: Checkpoint, runs: Collection[int]) -> dict[int, dict[str, np.ndarray]]:
+    """The arrays of each of `runs` that `checkpoint` has, by today's names."""
+    found = {}
+    for share in checkpoint.shares:
+        if slots := [slot for slot, run in enumerate(share.runs) if run in runs]:
+            path = root_of(directory) / checkpoint.folder / share.name
             try:
-                index = json.loads((folder / _INDEX).read_bytes())
-                indexes[folder.name] = index.pop("checksums")
-                self._remember(Saved(folder.name, **index))
-            except FileNotFoundError:
-                shutil.rmtree(folder)
-            except (ValueError, KeyError, TypeError, AttributeError):
-                self._set_aside(folder)
-        for run in runs:
-            while (saved := self.newest(run)) and saved.folder in indexes:
-                if not indexes.pop(saved.folder).items() <= _checksums(self.root / saved.folder).items():
-                    self._forget(saved)
-                    self._set_aside(self.root / saved.folder)
+                whole = arrays.read(path, list(checkpoint.arrays), slice(slots[0], slots[-1] + 1))
+            except (OSError, ValueError) as error:
+                reason = str(error)[:300]
+                raise RunError(f"cannot read {path}: {reason}\nMove it away to go on from the one before.") from error
+            for slot in slots:
+                found[share.runs[slot]] = {migrations.array_name(k): x[slot - slots[0]] for k, x in whole.items()}
+    return found
 
-    def _set_aside(self, folder: Path) -> None:
-        self.warn(
-            f"Checkpoint {folder} is damaged. Going on from the one before it, or from the start if there is none."
+
+class Catalog:
+    """The checkpoints of a directory whose lock is held. It changes no folder that jaxdqn did not write."""
+
+    def __init__(self, directory: Path) -> None:
+        self.root = root_of(directory)
+        self._names = os.listdir(self.root) if self.root.is_dir() else []
+        self.next_number = 1 + max((int(m[1]) for m in map(_NUMBERED.fullmatch, self._names) if m), default=-1)
+        self.damaged: list[Path] = []
+        self._of_run: dict[int, list[Checkpoint]] = {}  # oldest first
+
+    def _remember(self, checkpoint: Checkpoint) -> None:
+        for run in checkpoint.runs:
+            self._of_run.setdefault(run, []).append(checkpoint)
+
+    def _forget(self, checkpoint: Checkpoint) -> None:
+        for run in checkpoint.runs:
+            self._of_run[run].remove(checkpoint)
+
+    def _is_sound(self, checkpoint: Checkpoint) -> bool:
+        paths = [self.root / checkpoint.folder / share.name for share in checkpoint.shares]
+        return all(
+            share.checksums.items() <= _checksums(path).items() and migrations.array_stores(path)
+            for share, path in zip(checkpoint.shares, paths, strict=True)
         )
-        folder.rename(folder.with_suffix(".damaged"))
 
-    def save(self, spread: Spread, runs: list[int], iteration: int, carry: Arrays) -> None:
-        """Returns once the arrays are off the device. Every process must call this."""
-        self.wait()
-        program = spread.program
-        saved = Saved(f"{self._next_number:06}", iteration, runs, spread.saved_slots, _layout(program), program.tallied)
-        self._next_number += 1
-        named = zip(program.names, carry, program.shapes, strict=True)
-        arrays: Any = {name: spread.to_sharded(x, like) for name, x, like in named if name in saved.arrays}
-        try:
-            finish = ocp.save_async(self.root / saved.folder / "state", arrays).result
-        except Exception as error:  # Orbax and TensorStore report a full disk in several types
-            self._failed(saved, error)
-        else:
-            self._pending.append(self._writer.submit(self._commit, saved, finish))
+    def survey(self, runs: Sequence[int]) -> dict[int, Checkpoint]:
+        """The newest sound checkpoint of each of `runs` that has one. Nothing is written."""
+        for name in sorted((name for name in self._names if runs and re.fullmatch("[0-9]{6,}", name)), key=int):
+            try:
+                index = migrations.index(json.loads((self.root / name / _INDEX).read_bytes()), name)
+                checkpoint = Checkpoint.model_validate(index)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except (ValueError, KeyError, TypeError):
+                self.damaged += [self.root / name] if (self.root / name / "state").is_dir() else []
+                continue
+            if checkpoint.folder == name:
+                self._remember(checkpoint)
 
-    def _commit(self, saved: Saved, finish: Callable[[], Any]) -> None:
-        folder = self.root / saved.folder
-        try:
-            finish()
-            if not cluster.is_leader():
-                return
-            index = dataclasses.asdict(saved) | {"checksums": _checksums(folder)}
-            with replacing(folder / _INDEX) as file:
-                json.dump({key: value for key, value in index.items() if key != "folder"}, file)
-        except Exception as error:
-            return self._failed(saved, error)
-        self._remember(saved)
-        for old in {old.folder: old for run in saved.runs for old in self._saved[run][: -self.keep]}.values():
-            if all(old not in self._saved[run][-self.keep :] for run in old.runs):
-                (self.root / old.folder / _INDEX).unlink(missing_ok=True)
-                shutil.rmtree(self.root / old.folder, ignore_errors=True)
-                self._forget(old)
+        newest, sound = {}, set()
+        for run in runs:
+            while run not in newest and self._of_run.get(run):
+                checkpoint = self._of_run[run][-1]
+                if checkpoint.folder in sound or self._is_sound(checkpoint):
+                    sound.add(checkpoint.folder)
+                    newest[run] = checkpoint
+                else:
+                    self._forget(checkpoint)
+                    self.damaged.append(self.root / checkpoint.folder)
+        return newest
 
-    def _failed(self, saved: Saved, error: Exception) -> None:
-        shutil.rmtree(self.root / saved.folder, ignore_errors=True)
-        self.warn(f"Could not save a checkpoint in {self.root}; the last good one is kept. {str(error)[:300]}")
+    def tidy(self) -> None:
+        """Clears away the saves that a kill left unfinished, and sets aside those that `survey` found damaged."""
+        for name in self._names:
+            if name.endswith(_UNFINISHED):
+                self.discard(name.removesuffix(_UNFINISHED))
+        for folder in self.damaged:
+            folder.rename(folder.with_suffix(".damaged"))
 
-    def wait(self) -> None:
-        while self._pending:
-            self._pending.pop().result()
+    def discard(self, folder: str) -> None:
+        shutil.rmtree(self.root / (folder + _UNFINISHED), ignore_errors=True)
 
-    def check(self, saved: Saved, program: Program) -> None:
-        """Refuses a checkpoint that `program` cannot go on from."""
-        layout, folder = _layout(program), self.root / saved.folder
-        names = sorted((layout.keys() | saved.arrays.keys()) - set(TALLY))
-        if changed := [name for name in names if layout.get(name) != saved.arrays.get(name)]:
-            reason = f"its arrays differ from this code's ({', '.join(changed[:4])})"
-            raise InputError(f"cannot go on from {folder}: {reason}. Use another --out.")
-        if saved.iteration > program.loop.iterations:
-            reached = saved.iteration * program.loop.steps_per_iteration
-            raise InputError(f"{folder} is already at step {reached}. Ask for that many steps, or more.")
+    def commit(self, checkpoint: Checkpoint, keep: int) -> None:
+        """Call once every share is written. Deletes what is now among no run's last `keep`."""
+        unfinished = self.root / (checkpoint.folder + _UNFINISHED)
+        with replacing(unfinished / _INDEX) as file:
+            file.write(checkpoint.model_dump_json())
+        unfinished.rename(self.root / checkpoint.folder)
+        self._remember(checkpoint)
+        for old in {old.folder: old for run in checkpoint.runs for old in self._of_run[run][:-keep]}.values():
+            if all(old not in self._of_run[run][-keep:] for run in old.runs):
+                self._delete(old)
 
-    def load(self, spread: Spread, runs: Sequence[int]) -> Arrays:
-        """The newest carry of `runs`, which may have been saved on other devices. Every process must call this."""
-        program, sources = spread.program, {run: self._saved[run][-1] for run in runs}
-        likes = dict(zip(program.names, program.shapes, strict=True))
-        first, *others = {saved.folder: saved for saved in sources.values()}.values()
-        same = (first.runs, first.slots, first.metrics) == (list(runs), spread.slots, program.tallied)
-        if same and spread.slots == spread.saved_slots and not others:
-            loaded = ocp.load(self.root / first.folder / "state", spread.abstract({k: likes[k] for k in first.arrays}))
-            arrays = {name: spread.from_sharded(array) for name, array in loaded.items()}
-        else:
-            rows = {}
-            for saved in (first, *others):
-                empty = {k: np.empty((saved.slots, *shape), dtype) for k, (dtype, shape) in saved.arrays.items()}
-                whole = ocp.load(self.root / saved.folder / "state", empty)
-                if saved.metrics != program.tallied:  # the sums of other metrics are of no use
-                    whole |= {name: np.zeros((saved.slots, *likes[name].shape), np.float32) for name in TALLY}
-                for slot, run in enumerate(saved.runs):
-                    if sources.get(run) is saved:
-                        rows[run] = {name: array[slot] for name, array in whole.items()}
-            if not spread.is_local:
-                return [None] * len(likes)
-            arrays = spread.place([rows[run] for run in runs])
-        return [arrays[k] if x.size else spread.place([np.empty(x.shape, x.dtype)]) for k, x in likes.items()]
+    def _delete(self, checkpoint: Checkpoint) -> None:
+        folder = self.root / checkpoint.folder
+        self._forget(checkpoint)
+        for share in checkpoint.shares:
+            shutil.rmtree(folder / share.name, ignore_errors=True)
+        with contextlib.suppress(OSError):  # it stays if the user has put something there
+            (folder / _INDEX).unlink()
+            folder.rmdir()

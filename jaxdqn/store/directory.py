@@ -1,105 +1,141 @@
-"""The run directory's lock and its tables."""
+"""Writing to a run directory, in an order that a kill at any moment leaves readable."""
 
-import csv
-import io
-import itertools
+import errno
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 import tomli_w
 
-from jaxdqn.errors import InputError
-from jaxdqn.store import manifest as manifests
-from jaxdqn.store.files import PARTIAL, replacing
-from jaxdqn.store.manifest import Manifest
-from jaxdqn.store.text import cell
+from jaxdqn.errors import InputError, RunError
+from jaxdqn.store import journal, lock, policies, tables
+from jaxdqn.store.files import PARTIAL, read_if_there, replacing
+from jaxdqn.store.journal import METRICS, RECORD, History, Row, journal_path
+from jaxdqn.store.manifest import NAME, Manifest, TableStamp
+from jaxdqn.store.migrations import IMPORTED
 
-METRICS = "metrics.csv"
-_LOCK = ".lock"
-
-Row = dict[str, Any]
+CONFIG = "config.toml"
 
 
-def peek(path: Path) -> Manifest:
-    """The manifest at `path`, or an empty one if an experiment may start there."""
-    if (path / manifests.NAME).exists():
-        return manifests.read_manifest(path)
+def peek(path: Path) -> bytes | None:
+    """The manifest's bytes, or None if a new experiment may start at `path`."""
+    if (path / NAME).exists():
+        return (path / NAME).read_bytes()
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Use another --out.")
-    if others := sorted(p.name for p in path.glob("*") if p.name not in (_LOCK, manifests.NAME + PARTIAL)):
+    if others := sorted(
+        p.name for p in path.glob("*") if not p.name.startswith((lock.LOCK, lock.LEASE, NAME + PARTIAL))
+    ):
         raise InputError(f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty --out.")
-    return Manifest()
+    return None
 
 
-def read_metrics(path: Path) -> str:
-    """The whole lines of metrics.csv. Its last may be half written, by a live or a killed process."""
-    data = (path / METRICS).read_bytes() if (path / METRICS).exists() else b""
-    return data[: data.rfind(b"\n") + 1].decode("utf-8-sig")
+def is_whole(path: Path, manifest: Manifest, runs: Iterable[int]) -> bool:
+    """Whether the files that people use are as the record has them."""
+    has_policies = all(policies.is_in_place(path, run) for run in runs)
+    return has_policies and (path / CONFIG).exists() and tables.are_current(path, manifest)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure of our own writes, and of nothing else, into a message."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Make room, then run" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Run"
+        raise RunError(f"cannot write to {path}: {error}. {advice} the same command to resume.") from error
 
 
 class Directory:
-    """Held by one process at a time. The lock is the operating system's, so it dies with its holder."""
+    """A run directory whose lock is held. Making one writes nothing, and refuses a record that cannot be read."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.columns = path, list[str]()
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = filelock.FileLock(path / _LOCK)
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"{path} is in use by another live process. Wait for it, or use another --out.") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {path} ({error.strerror}). Use another --out.") from None
+    def __init__(self, path: Path, manifest: Manifest, held: filelock.BaseFileLock) -> None:
+        self.path, self.manifest, self._lock = path, manifest, held
+        numbers = {number for run in manifest.runs for number in run.journals}
+        missing = journal.missing_journals(path, numbers)
+        unrecorded = [run for run, stored in enumerate(manifest.runs) if not missing.isdisjoint(stored.journals)]
+        self._imported = History(path, manifest, unrecorded).rows
+        self._journal = max(numbers | {IMPORTED}) + 1
 
-    def close(self) -> None:
-        self._lock.release()
+    def incomplete(self) -> list[int]:
+        """The runs that had only metrics.csv for a record, and whose last rows it has lost."""
+        last_steps = {run: rows[-1]["step"] if rows else 0 for run, rows in self._imported.items()}
+        return [
+            run
+            for run, step in last_steps.items()
+            if self.manifest.is_done(run) and step < (self.manifest.runs[run].step or 0)
+        ]
 
-    def write_config(self, table: Mapping[str, Any]) -> None:
-        with replacing(self.path / "config.toml", binary=True) as file:
-            tomli_w.dump(table, file)
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if lock.was_taken_over(self._lock):
+            raise RunError(f"another process took over {self.path} while this one was paused.")
+        with writing(self.path):
+            yield
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        """The summary goes first, so that it is never behind a manifest that says all is done."""
-        if not (self.path / manifests.NAME).exists():
-            manifest.write(self.path)  # a folder without one is taken for someone else's
-        rows = [manifest.summary(run) for run in range(len(manifest.runs))]
-        with replacing(self.path / "summary.csv") as file:
-            csv.writer(file, lineterminator="\n").writerows(
-                map(cell, row) for row in [rows[0], *map(dict.values, rows)]
-            )
-        manifest.write(self.path)
+    def begin(self, config: Mapping[str, Any], columns: Iterable[str], going_on: Mapping[int, int]) -> None:
+        """Records a start. Each run in `going_on` keeps its rows up to the step given there."""
+        manifest = self.manifest
+        with self._writing():
+            if not (self.path / NAME).exists():
+                manifest.write(self.path)  # a folder without one is taken for someone else's
+            (self.path / RECORD).mkdir(exist_ok=True)
+            if self._imported:
+                self._import()
+            manifest.columns = list(dict.fromkeys([*manifest.columns, *columns]))
+            if going_on:
+                journal_path(self.path, self._journal).write_bytes(b"")
+            for run, step in going_on.items():
+                manifest.runs[run].journals = manifest.runs[run].journals | {self._journal: step}
+            if self._imported or any(run < manifest.table.runs for run in going_on):
+                manifest.table = TableStamp()
+            self.write_results()
+            with replacing(self.path / CONFIG, binary=True) as file:
+                tomli_w.dump(config, file)
+            tables.write_metrics(self.path, manifest)
 
-    def _stored_rows(self) -> tuple[list[str], Iterator[Row]]:
-        reader = csv.DictReader(io.StringIO(read_metrics(self.path)))
-        header = list(reader.fieldnames or ["step"])
-        if "step" not in header:
-            raise InputError(f"{self.path / METRICS} was saved by another program. Restore it, or use another --out.")
-        return header[header.index("step") :], reader
+    def _import(self) -> None:
+        """Gives a record to the runs that had none. The table that it came from is kept as it was."""
+        rows = [row for own in self._imported.values() for row in own]
+        with replacing(self.path / RECORD / f"imported-{self._journal}.csv", binary=True) as file:
+            file.write(read_if_there(self.path / METRICS))
+        with replacing(journal_path(self.path, self._journal), binary=True) as file:
+            file.write(journal.encode(rows))
+        for run in self._imported:
+            self.manifest.runs[run].journals = {self._journal: 0}
+        names = dict.fromkeys([*self.manifest.columns, *(name for row in rows for name in row)])
+        self.manifest.columns = [name for name in names if name not in ("run", "step")]
+        self.mend_policies(self._imported)
+        self._journal += 1
 
-    def rewind_metrics(self, manifest: Manifest, metrics: Iterable[str], resume_at: Mapping[int, int]) -> None:
-        """Drops each run's rows from its step in `resume_at` on, and sorts the rest by run and step."""
-        stored, rows = self._stored_rows()
-        self.columns = list(dict.fromkeys([*manifest.identity(0), *stored, *metrics]))
-        kept = (row for row in rows if int(row["step"]) < resume_at.get(int(row["run"]), float("inf")))
-        with replacing(self.path / METRICS) as file:
-            writer = csv.DictWriter(file, self.columns, lineterminator="\n")
-            writer.writeheader()
-            for run, own in itertools.groupby(
-                sorted(kept, key=lambda row: int(row["run"])), lambda row: int(row["run"])
-            ):
-                identity = {key: cell(value) for key, value in manifest.identity(run).items()}
-                writer.writerows(row | identity for row in own)
+    def mend_policies(self, runs: Collection[int]) -> None:
+        with self._writing():
+            for run in runs:
+                policies.mend(self.path, run)
 
-    def append_metrics(self, rows: Iterable[Row]) -> None:
-        with open(self.path / METRICS, "a", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(
-                [cell(row.get(key)) for key in self.columns] for row in rows
-            )
+    def append(self, rows: list[Row]) -> None:
+        with self._writing(), journal_path(self.path, self._journal).open("ab") as file:
+            file.write(journal.encode(rows))
+        # This copy is for watching. A spreadsheet may have it open, and `finish` writes it again.
+        with suppress(OSError), (self.path / METRICS).open("ab") as file:
+            file.write(tables.metric_lines(self.manifest, rows))
 
-    def sync_metrics(self) -> None:
+    def sync(self) -> None:
         """Rows must reach the disk before any checkpoint or result that comes after them."""
-        with open(self.path / METRICS, "ab") as file:
+        with self._writing(), journal_path(self.path, self._journal).open("ab") as file:
             os.fsync(file.fileno())
+
+    def write_results(self) -> None:
+        with self._writing():
+            self.manifest.write(self.path)
+            tables.write_summary(self.path, self.manifest)
+
+    def finish(self) -> None:
+        try:
+            with self._writing():
+                self.manifest.table = tables.write_metrics(self.path, self.manifest)
+        finally:
+            self.write_results()

@@ -21,3 +21,7 @@ def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_if_there(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""

@@ -1,4 +1,4 @@
-"""`manifest.json`: what a run directory holds. The CSV summary and `config.toml` are derived from it."""
+"""`manifest.json`: what a run directory holds. `summary.csv` and `config.toml` are written from it."""
 
 import json
 import os
@@ -8,42 +8,47 @@ from typing import Any, Literal
 import pydantic
 
 from jaxdqn.errors import InputError
+from jaxdqn.store import migrations
 from jaxdqn.store.files import replacing
 
-FORMAT = 1
 NAME = "manifest.json"
-_KEEP_INFINITIES = pydantic.ConfigDict(ser_json_inf_nan="constants")
 
 
-class Setting(pydantic.BaseModel):
+class _Model(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
+
+
+class StoredPoint(_Model):
     """One point of the sweep."""
-
-    model_config = _KEEP_INFINITIES
 
     point: dict[str, Any]  # the swept keys' values
     labels: dict[str, Any]  # the same, as they appear in tables
     values: dict[str, Any]  # every resolved setting
     code: str = ""  # its entry in the manifest's `code`
+    identity: str = ""  # a digest of what it resolves to, under the request that `Manifest.checked` stands for
 
 
-class Record(pydantic.BaseModel):
-    """One run. Its number is its position in the manifest."""
+class Outcome(_Model):
+    """A run's row of the summary."""
 
-    setting: int
-    seed: int
     status: Literal["pending", "stopped", "finished", "diverged"] = "pending"
     step: int | None = None
     updates: int | None = None
     eval_return: float | None = None
     eval_cut: int | None = None
+
+
+class StoredRun(Outcome):
+    """One run. Its number is its position in the manifest."""
+
+    setting: int
+    seed: int
     initial_weights: str | None = None  # a digest, when the run began from a saved policy
-
-    @property
-    def is_done(self) -> bool:
-        return self.status in ("finished", "diverged")
+    scores: dict[int, float] = {}  # the final return for each `steps` at which it has finished
+    journals: dict[int, int] = {}  # each journal that may have its rows, to the step that it went on from there
 
 
-class Code(pydantic.BaseModel):
+class Code(_Model):
     """The fingerprint of one compiled program."""
 
     program: str  # of the traced computation; comparable only under the same `runtime`
@@ -51,39 +56,76 @@ class Code(pydantic.BaseModel):
     runtime: str
 
 
-class Manifest(pydantic.BaseModel):
-    model_config = _KEEP_INFINITIES
+class TableStamp(_Model):
+    """The first `size` bytes of metrics.csv held the rows of the first `runs` runs, and had this checksum."""
 
-    format: int = FORMAT
+    runs: int = 0
+    size: int = 0
+    crc: int = 0
+
+
+class Manifest(_Model):
+    format: int = migrations.FORMAT
     keys: list[str] = []
-    settings: list[Setting] = []
-    runs: list[Record] = []
+    settings: list[StoredPoint] = []
+    runs: list[StoredRun] = []
     code: dict[str, Code] = {}
+    checked: str = ""  # a digest of the last request that every point was checked against
+    columns: list[str] = []  # of the metrics, in order
+    table: TableStamp = TableStamp()
     history: list[dict[str, Any]] = []  # package versions and hardware, at each start that trained
+
+    def check_number(self, run: int, directory: Path) -> int:
+        if run not in range(len(self.runs)):
+            raise InputError(f"run {run!r} is not one of the runs 0 to {len(self.runs) - 1} in {directory}.")
+        return run
 
     def identity(self, run: int) -> dict[str, Any]:
         """The leading columns of a run's rows."""
-        record = self.runs[run]
-        labels = self.settings[record.setting].labels
-        return {"run": run, "seed": record.seed, **{key: labels.get(key) for key in self.keys}}
+        stored = self.runs[run]
+        labels = self.settings[stored.setting].labels
+        return {"run": run, "seed": stored.seed, **{key: labels.get(key) for key in self.keys}}
 
     def summary(self, run: int) -> dict[str, Any]:
-        return self.identity(run) | self.runs[run].model_dump(exclude={"setting", "seed", "initial_weights"})
+        stored = self.runs[run]
+        return self.identity(run) | {name: getattr(stored, name) for name in _OUTCOME}
+
+    def steps(self, run: int) -> int:
+        """How long the run is asked to be."""
+        return self.settings[self.runs[run].setting].values["steps"]
+
+    def is_done(self, run: int) -> bool:
+        stored = self.runs[run]
+        return stored.status == "diverged" or (stored.status == "finished" and self.steps(run) in stored.scores)
+
+    def record(self, run: int, outcome: Outcome) -> None:
+        stored = self.runs[run] = self.runs[run].model_copy(update=dict(outcome))
+        if outcome.status == "finished" and outcome.eval_return is not None:
+            stored.scores = stored.scores | {self.steps(run): outcome.eval_return}
 
     def write(self, directory: Path) -> None:
         with replacing(directory / NAME) as file:
             file.write(self.model_dump_json(indent=1))
 
 
+_OUTCOME = tuple(Outcome.model_fields)
+
+
+def parse_manifest(content: bytes, directory: str | os.PathLike[str]) -> Manifest:
+    try:
+        data = json.loads(content)
+        version = data["format"]
+        if version <= migrations.FORMAT:
+            return Manifest.model_validate(migrations.manifest(data))
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(f"{Path(directory, NAME)} is damaged, or is not jaxdqn's ({type(error).__name__}).") from error
+    raise InputError(
+        f"{directory} has format {version}, and this jaxdqn reads up to {migrations.FORMAT}. Upgrade jaxdqn."
+    )
+
+
 def read_manifest(directory: str | os.PathLike[str]) -> Manifest:
     path = Path(directory).expanduser() / NAME
     if not path.is_file():
         raise InputError(f"{directory} is not a run directory: it has no {NAME}.")
-    try:
-        data = json.loads(path.read_bytes())
-        version = data["format"]
-        if version == FORMAT:
-            return Manifest.model_validate(data)
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or is not jaxdqn's ({type(error).__name__}).") from error
-    raise InputError(f"{directory} has format {version}, and this jaxdqn reads format {FORMAT}. Upgrade jaxdqn.")
+    return parse_manifest(path.read_bytes(), directory)

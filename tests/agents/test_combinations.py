@@ -71,11 +71,15 @@ def test_the_cases_cover_every_pair(cases):
         )
 
 
-@pytest.mark.parametrize("case", DQN_CASES + PQN_CASES, ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * bool(i % 5)) for i, case in enumerate(DQN_CASES + PQN_CASES)],
+    ids=lambda case: "-".join(map(str, case.values())),
+)
 def test_a_combination_works(case, monkeypatch):
     # What is checked here is the plumbing, so the compiler need not optimise.
     options = {"xla_backend_optimization_level": 0}
-    monkeypatch.setattr("jaxdqn.runtime.spread.compiler_options", lambda *_, **__: options)
+    monkeypatch.setattr("jaxdqn.runtime.compiled.compiler_options", lambda *_, **__: options)
     agent = jaxdqn.DQN(batch_size=8, warmup_steps=0) if "agent.replay" in case else jaxdqn.PQN(rollout_steps=4)
     trainer = jaxdqn.Trainer(
         "tests.toys:maze", num_envs=4, steps=320, agent=agent.replace(network=jaxdqn.MLP(hidden=8))

@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from orbax.checkpoint import v1 as ocp
 from PIL import Image
 
 import jaxdqn
 from jaxdqn.envs import host
 from jaxdqn.trainer import Loop
 from tests import toys
-from tests.helpers import committed, contents, stop_at, tiny
+from tests.helpers import contents, newest_arrays, stop_at, tiny
 
 COUNTER = {
     "env.id": "gymnasium:HostCounter-v0",
@@ -23,15 +22,11 @@ COUNTER = {
 }
 
 
-def newest(out):
-    return ocp.load(committed(out)[-1].resolve() / "state")
-
-
 def test_no_reset_step_is_stored_and_no_transition_spans_a_resume():
     tiny("out", COUNTER, callbacks=[stop_at(168)])
-    before = newest("out")
+    before = newest_arrays("out")
     assert tiny("out", COUNTER).summary.status[0] == "finished"
-    rows = np.asarray(newest("out")["agent-memory-rows"][0])
+    rows = np.asarray(newest_arrays("out")["agent-memory-rows"][0])
     np.testing.assert_array_equal(rows[:164], before["agent-memory-rows"][0, :164])
     obs, following = (rows[:, columns].view(np.float32).reshape(100, 4, 2) for columns in (slice(2, 4), slice(4, 6)))
     np.testing.assert_array_equal(following, obs + [1, 0])
@@ -79,6 +74,7 @@ def test_a_missing_extra_gets_the_install_command(monkeypatch):
         jaxdqn.Env(id="gymnasium:ALE/Breakout-v5").build()
 
 
+@pytest.mark.slow
 def test_stored_pong_matches_a_plain_emulator_loop():
     for limit, ticks in ((27_000, 1150), (60, 150)):
         env = {"id": "gymnasium:ALE/Pong-v5", "num_envs": 1, "frame_skip": 4, "frame_stack": 4}
@@ -126,6 +122,7 @@ def test_stored_pong_matches_a_plain_emulator_loop():
         assert ends and (limit < 100 or batch.reward.sum() < -15)
 
 
+@pytest.mark.slow
 def test_pong_trains_resumes_and_plays():
     overrides = {
         "steps": 160,

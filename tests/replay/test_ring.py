@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from jaxdqn import Env
 from jaxdqn.replay import Prioritized, Uniform
+from jaxdqn.replay.storage import Inline, choose_store
 from jaxdqn.spec import Leaf, Spec, Transition
 
 LEAVES = [
@@ -90,8 +91,9 @@ def test_samples_equal_plain_storage(leaves, stack, envs, capacity, limit, n_ste
         assert batch.reward[row] == pytest.approx(sum(GAMMA**k * s.reward for k, s in enumerate(window)), abs=1e-5)
         assert batch.discount[row] == pytest.approx(0 if window[-1].terminated else GAMMA ** len(window))
         np.testing.assert_equal([x[row] for x in batch.obs], window[0].obs)
-        if not window[-1].terminated:
-            np.testing.assert_equal([x[row] for x in batch.next_obs], window[-1].next_obs)
+        is_kept = not window[-1].terminated or isinstance(choose_store(spec, length), Inline)
+        expected = window[-1].next_obs if is_kept else list(map(np.zeros_like, window[-1].next_obs))
+        np.testing.assert_equal([x[row] for x in batch.next_obs], expected)
 
 
 @pytest.mark.parametrize(("ticks", "written"), [(5, 15), (1000, 21)])

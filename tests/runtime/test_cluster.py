@@ -16,12 +16,16 @@ OFTEN = {"steps": 20_000, "log.every_steps": "5%", "checkpoint.seconds": 0}
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1"}
 
 
-def hosts(arguments, extra=((), ())):
+def hosts(arguments, extra=((), ()), before=("", "")):
+    """`before` is Python that each process runs first."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     flags = "--coordinator", address, "--num-processes", 2, "--process-id"
-    return [spawn(*arguments, *own, *flags, index, env=os.environ | ONE_DEVICE) for index, own in enumerate(extra)]
+    return [
+        spawn(*arguments, *extra[index], *flags, index, before=before[index], env=os.environ | ONE_DEVICE)
+        for index in range(2)
+    ]
 
 
 def wait_for_saves(count, processes):
@@ -32,6 +36,7 @@ def wait_for_saves(count, processes):
     wait_for(lambda: newest() >= target, *processes)
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
     arguments = [*tiny_arguments(OFTEN), "--seeds", 3, "--out", "out"]
     for victim in (1, 0):
@@ -63,6 +68,7 @@ def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
     assert contents("out") == contents("whole")
 
 
+@pytest.mark.slow
 def test_groups_share_the_hosts():
     sweep = {"agent.n_step": [5, 2]}
     tiny(sweep=sweep, callbacks=[stop_at(400)])
@@ -72,6 +78,7 @@ def test_groups_share_the_hosts():
     assert contents("out") == contents("whole") and len(committed("out")) == 4
 
 
+@pytest.mark.slow
 def test_hosts_that_disagree_are_refused():
     for process in hosts([*tiny_arguments(), "--out", "out"], extra=[[], ["agent.gamma=0.5"]]):
         assert "agent.gamma: 0.99 and 0.5" in finish(process, 2)
@@ -100,3 +107,38 @@ def test_only_a_launcher_makes_a_cluster(variables, launcher, monkeypatch):
 def test_an_incomplete_launch_is_refused():
     with pytest.raises(jaxdqn.InputError, match="--num-processes"):
         tiny(coordinator="127.0.0.1:1")
+
+
+def replacing(target, body):
+    module, name = target.split(":")
+    return f"import time, {module} as module\ndef fault(*_, **__): {body}\nmodule.{name} = fault"
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_on_one_host_is_reported_and_training_goes_on():
+    fault = replacing("jaxdqn.store.arrays:write", "raise OSError('Disk quota exceeded')")
+    arguments = [*tiny_arguments({"checkpoint.seconds": 0}), "--seeds", 2, "--out", "out"]
+    first, _ = map(finish, hosts(arguments, before=("", fault)))
+    assert "Could not save a checkpoint" in first and "Disk quota" in first and not os.listdir("out/checkpoints")
+    tiny("whole", seeds=2)
+    assert contents("out") == contents("whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "messages"),
+    [
+        (replacing("jaxdqn.store.policies:save", "1 / 0"), ["host 1 failed: ZeroDivisionError", "ZeroDivisionError"]),
+        (
+            replacing("jaxdqn.store.arrays:write", "time.sleep(1000)")
+            + "\nimport jaxdqn.runtime.watchdog as dog; dog.IDLE_SECONDS = 8",
+            ["lost contact", "has done nothing"],
+        ),
+    ],
+    ids=["raises", "hangs"],
+)
+def test_a_fault_on_one_host_ends_both(fault, messages):
+    processes = hosts([*tiny_arguments(), "--seeds", 2, "--out", "out"], before=("", fault))
+    for process, message in zip(processes, messages, strict=True):
+        output = process.communicate(timeout=120)[0]
+        assert process.returncode and message in output, output

@@ -12,27 +12,30 @@ import jaxdqn
 from jaxdqn.admission.reconcile import register
 from jaxdqn.analysis import comparison, stats
 from jaxdqn.analysis.results import Result
-from jaxdqn.request.config import make_request
+from jaxdqn.request.request import make_request
+from jaxdqn.store import lock
 from jaxdqn.store.directory import Directory
-from jaxdqn.store.manifest import Manifest, Record, Setting
+from jaxdqn.store.manifest import Manifest, Outcome, StoredPoint, StoredRun
 
 
 def write_run(path, scores):
     """A run directory with the given final scores, by (environment, name), that grew linearly."""
-    manifest, directory = Manifest(keys=["env.id", "name"]), Directory(Path(path))
+    manifest = Manifest(keys=["env.id", "name"])
     for (env, name), returns in scores.items():
         point = {"env.id": env, "name": name}
-        values = {"name": name, "env": {"id": env}, "agent": {"loss": {"kind": "planted:loss"}}}
+        values = {"name": name, "steps": 2, "env": {"id": env}, "agent": {"loss": {"kind": "planted:loss"}}}
+        manifest.settings.append(StoredPoint(point=point, labels=point, values=values))
         for seed, score in enumerate(returns):
-            status = "diverged" if score is None else "finished"
-            manifest.runs.append(Record(setting=len(manifest.settings), seed=seed, status=status, eval_return=score))
-        manifest.settings.append(Setting(point=point, labels=point, values=values))
-    directory.write_manifest(manifest)
-    directory.rewind_metrics(manifest, ["episode_return"], {})
-    for run, record in enumerate(manifest.runs):
-        rows = ({"step": step, "episode_return": (record.eval_return or 2) * step / 2} for step in (1, 2))
-        directory.append_metrics(manifest.identity(run) | row for row in rows)
-    directory.close()
+            manifest.runs.append(StoredRun(setting=len(manifest.settings) - 1, seed=seed))
+            outcome = Outcome(status="diverged" if score is None else "finished", eval_return=score)
+            manifest.record(len(manifest.runs) - 1, outcome)
+    with lock.holding(Path(path)) as held:
+        directory = Directory(Path(path), manifest, held)
+        directory.begin({}, ["episode_return"], dict.fromkeys(range(len(manifest.runs)), 0))
+        for run, stored in enumerate(manifest.runs):
+            for step in (1, 2):
+                directory.append([{"run": run, "step": step, "episode_return": (stored.eval_return or 2) * step / 2}])
+        directory.finish()
 
 
 def test_statistics_match_scipy():
@@ -75,7 +78,7 @@ def test_other_parameters_make_another_environment():
         manifests = [Manifest() for _ in requests]
         for manifest, (changes, sweep) in zip(manifests, requests, strict=True):
             register(make_request("cartpole", changes, sweep=sweep), manifest)
-        results = [Result(Path(f"dir{i}"), list(range(len(m.runs))), m, "") for i, m in enumerate(manifests)]
+        results = [Result(Path(f"dir{i}"), list(range(len(m.runs))), m, None) for i, m in enumerate(manifests)]
         return [(group.env, group.setting) for group in comparison.groups_of(results)]
 
     assert groups(({}, {"env.params.length": [0.5, 0.7], "agent.lr": [0.1, 0.2]})) == [
@@ -93,13 +96,14 @@ def test_other_parameters_make_another_environment():
 def test_a_report_works_while_training_goes_on():
     write_run("a", {("one", "x"): [2, 4, 6]})
     manifest = json.loads(Path("a/manifest.json").read_text())
-    manifest["runs"][2] |= {"status": "pending", "eval_return": None}
+    manifest["runs"][2] |= {"status": "pending", "eval_return": None, "scores": {}}
     Path("a/manifest.json").write_text(json.dumps(manifest))
-    Path("a/metrics.csv").write_text(Path("a/metrics.csv").read_text()[:-3])
+    journal = Path("a/record/rows-1.jsonl")
+    journal.write_text(journal.read_text()[:-3])
     assert jaxdqn.report("a").scores.iloc[0][["seeds", "unfinished", "iqm"]].tolist() == [2, 1, 3]
     (curve,) = comparison.curves(comparison.groups_of([jaxdqn.load_result("a")]), "episode_return")
     np.testing.assert_array_equal(curve, [[1, 2], [2, 4]])
-    Path("a/metrics.csv").unlink()
+    journal.write_text("")
     assert jaxdqn.report("a").figures[0].exists()
 
 

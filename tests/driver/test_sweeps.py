@@ -1,4 +1,5 @@
 import csv
+import os
 from pathlib import Path
 
 import jax
@@ -8,8 +9,7 @@ import pytest
 import jaxdqn
 from jaxdqn.analysis import comparison
 from jaxdqn.runtime import plan
-from jaxdqn.runtime.spread import Spread
-from tests.helpers import TINY, contents, policy_bits, stop_at, tiny, train
+from tests.helpers import TINY, contents, finish, policy_bits, spawn, stop_at, tiny, train
 
 CNN = {"env.id": "Breakout-MinAtar", "agent.network": "cnn", "steps": 600}
 
@@ -21,7 +21,7 @@ def test_a_hundred_runs_compile_their_loop_once(monkeypatch):
         if event.endswith("backend_compile_duration"):
             compiled.append(fun_name)
 
-    monkeypatch.setattr("jaxdqn.driver.wave.Wave.save", lambda *_: None)
+    monkeypatch.setattr("jaxdqn.driver.saver.Saver.save", lambda *_: None)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         result = tiny(seeds=20, sweep={"agent.lr": np.logspace(-4, -2, 5)})
@@ -85,18 +85,14 @@ def test_a_diverged_run_harms_no_other_and_stays_in_the_statistics():
     assert curve.shape[1] == 2 and curve.loc[2400, 0] <= scores.iqm[0]
 
 
+@pytest.mark.slow
 def test_the_accelerators_layout_trains_resumes_and_moves(monkeypatch):
     """Several runs under vmap on each device, in fixed blocks, as on a GPU."""
     reference = tiny("narrow", seeds=5)
-    original = Spread.__init__
-
-    def in_blocks(self, *arguments):
-        original(self, *arguments)
-        self.block = 8
-
     with monkeypatch.context() as patch:
         patch.setattr(plan, "capacity", lambda program: plan.Capacity(2, 3))
-        patch.setattr(Spread, "__init__", in_blocks)
+        for module in ("runtime.compiled", "driver.wave"):
+            patch.setattr(f"jaxdqn.{module}.block_of", lambda *_: 8)
         wide = tiny("wide", seeds=5)
         for out in ("parts", "moved"):
             tiny(out, seeds=5, callbacks=[stop_at(200)])
@@ -111,14 +107,31 @@ def test_the_accelerators_layout_trains_resumes_and_moves(monkeypatch):
     ("sizes", "capacity", "expected"),
     [
         ([3, 3], (2, 1), [[(2, 2, 1)], [(2, 2, 1)], [(1, 1, 1), (1, 1, 1)]]),
+        ([3, 3, 3], (2, 1), [[(2, 2, 1)], [(2, 2, 1)], [(1, 1, 1)] * 2, [(2, 2, 1)], [(1, 1, 1)]]),
+        ([1] * 40, (64, 1), [[(1, 1, 1)] * 32, [(1, 1, 1)] * 8]),
         ([3], (2, 1), [[(2, 2, 1)], [(1, 1, 1)]]),
         ([100], (8, 10), [[(80, 8, 10)], [(20, 8, 3)]]),
         ([3, 3, 3, 2], (8, 50), [[(3, 3, 1), (3, 3, 1), (2, 2, 1)], [(3, 3, 1)]]),
     ],
 )
 def test_waves_fit_memory_and_keep_devices_busy(sizes, capacity, expected):
-    rounds = plan.make_rounds([(None, range(size), plan.Capacity(*capacity)) for size in sizes])
+    rounds = plan.make_rounds([plan.Cohort(None, range(size), plan.Capacity(*capacity)) for size in sizes])
     assert [[(len(wave.runs), len(wave.devices), wave.width) for wave in waves] for waves in rounds] == expected
     for waves in rounds:
         used = [device for wave in waves for device in wave.devices]
         assert len(used) == len(set(used)) and max(used) < capacity[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["cartpole", "minatar-rainbow"])
+def test_bits_repeat_at_the_shipped_optimisation_level(preset):
+    """Alone on one core, in a sweep, and resumed. The other tests compile at a lower level, which is quicker."""
+    variables = os.environ | {"XLA_FLAGS": ""}
+    settings = ["steps=12000", "eval.max_steps=20", "log.every_steps=50%", "eval.every_steps=100%", "--quiet"]
+    script = "import jaxdqn; jaxdqn.run('out/config.toml', out='parts', callbacks=[lambda rows: True])"
+    finish(spawn("train", preset, *settings, "--seeds=3", "--out=out", env=variables))
+    finish(spawn("train", "out/config.toml", "--out=parts", before=script, env=variables))
+    assert contents("parts") == contents("out") and len(jaxdqn.load_result("parts").manifest.history) == 2
+    one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
+    finish(spawn("train", preset, *settings, "--seed=1", "--out=alone", before=one_core, env=variables))
+    assert policy_bits("alone", 0) == policy_bits("out", 1) != policy_bits("out", 2)

@@ -1,3 +1,5 @@
+import dataclasses
+import importlib
 from pathlib import Path
 
 import flax.linen as nn
@@ -10,9 +12,10 @@ from tensorboardX.proto.event_pb2 import Event
 import jaxdqn
 from jaxdqn.envs.render import renderer
 from jaxdqn.networks import inputs
+from jaxdqn.networks.qfunction import QFunction
 from jaxdqn.spec import Leaf, Spec
 from tests import toys
-from tests.helpers import tiny
+from tests.helpers import TINY, tiny
 
 
 def test_a_policy_takes_raw_observations_and_answers_in_reward_units():
@@ -93,3 +96,76 @@ def test_pictures_follow_the_newest_frame(name):
     )
     a, b, c = (render([np.concatenate(frames, -1)]).tobytes() for frames in ((dark, dark), (lit, dark), (dark, lit)))
     assert a == b != c
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"agent.network.layer_norm": False}, {"agent.reward_scale": 2}, {"agent.lr": 1}, {"agent.network": jaxdqn.MLP()}],
+    ids=str,
+)
+def test_a_saved_policy_cannot_be_given_other_settings(changes):
+    tiny()
+    for command in (jaxdqn.load_policy, jaxdqn.score, jaxdqn.play):
+        with pytest.raises(jaxdqn.InputError, match=f"{next(iter(changes))}: cannot be changed"):
+            command("out", overrides=changes)
+    with pytest.raises(jaxdqn.InputError, match="no effect"):
+        jaxdqn.load_policy("out", overrides={"env.frame_stack": 2})
+
+
+NETWORK = """
+import flax.linen as nn
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, obs):
+        return nn.relu(nn.Dense(8)(obs))
+"""
+
+
+def test_an_edited_network_is_refused_and_a_harmless_edit_is_not(monkeypatch):
+    def write(text):
+        Path("edited_net.py").write_text(text)
+        importlib.reload(importlib.import_module("edited_net"))
+
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    write(NETWORK)
+    settings = {key: value for key, value in TINY.items() if not key.startswith("agent.network")}
+    settings |= {"agent.network": "edited_net:Net", "steps": 200}
+    jaxdqn.run(jaxdqn.Trainer(), overrides=settings, out="out", quiet=True)
+    trained = jaxdqn.load_policy("out").q([[0, 1, 0, 1]])
+    write(NETWORK + "# a comment\nOTHER = 1\n")
+    assert (jaxdqn.load_policy("out").q([[0, 1, 0, 1]]) == trained).all()
+    for edit in ("nn.gelu(", "nn.Dense(8)("):
+        write(NETWORK.replace("nn.relu(", edit))
+        for command in (jaxdqn.load_policy, jaxdqn.score, jaxdqn.play):
+            with pytest.raises(jaxdqn.InputError, match="different code"):
+                command("out")
+    write(NETWORK.replace("nn.relu(", "nn.gelu("))
+    assert (jaxdqn.load_policy("out", allow_code_change=True).q([[0, 1, 0, 1]]) != trained).all()
+    with pytest.raises(jaxdqn.InputError, match="code differs"):
+        jaxdqn.run(jaxdqn.Trainer(), overrides=settings | {"start_from.dir": "out"}, out="next")
+
+
+def test_an_agents_own_q_function_is_kept():
+    @dataclasses.dataclass(frozen=True)
+    class Shifted(QFunction):
+        shift: float = 0
+
+        def __call__(self, *arguments):
+            values = super().__call__(*arguments)
+            return values._replace(q=values.q + self.shift)
+
+    class Optimist(jaxdqn.DQN):
+        shift: float = 1
+
+        def q_function(self, spec):
+            return Shifted(spec, self.network, self.head, self.reward_scale, self.shift)
+
+    trainer = jaxdqn.Trainer(agent=Optimist(shift=50))
+    jaxdqn.run(trainer, overrides=TINY | {"steps": 200, "agent.lr": 1e-30}, out="out", quiet=True)
+    with pytest.raises(jaxdqn.InputError, match="agent: .*no importable name"):
+        jaxdqn.load_policy("out")
+    for again in (Optimist, trainer.agent):
+        np.testing.assert_allclose(jaxdqn.load_policy("out", overrides={"agent": again}).q([[0] * 4]), 50, atol=5)
+    with pytest.raises(jaxdqn.InputError, match="agent.shift: was 50.0"):
+        jaxdqn.load_policy("out", overrides={"agent": Optimist(shift=2)})

@@ -1,58 +1,14 @@
-import errno
-import json
-import random
 import shutil
-import signal
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxdqn
+from jaxdqn.admission import reconcile
 from jaxdqn.runtime import fingerprint
-from jaxdqn.store.checkpoints import ocp
-from jaxdqn.store.directory import Directory
-from tests.helpers import (
-    ROOT,
-    committed,
-    contents,
-    finish,
-    policy_bits,
-    spawn,
-    stop_at,
-    tiny,
-    tiny_arguments,
-    wait_for,
-)
-
-OFTEN = {"steps": 20_000, "log.every_steps": "4%", "checkpoint.seconds": 0}
-
-
-def snapshot(out):
-    return {path: path.read_bytes() for path in Path(out).rglob("*") if path.is_file()}
-
-
-def newest_number(out):
-    return max((int(path.name) for path in Path(out).glob("checkpoints/[0-9]*") if path.name.isdigit()), default=-1)
-
-
-def test_processes_killed_at_random_moments_lose_nothing():
-    tiny("whole", OFTEN | {"checkpoint.seconds": 1000}, seeds=3)
-    rng, arguments, torn = random.Random(0), [*tiny_arguments(OFTEN), "--seeds", 3, "--out", "out"], 0
-    for number, status in [*[(signal.SIGKILL, -9)] * 4, (signal.SIGTERM, 143), (signal.SIGINT, 130)]:
-        target = newest_number("out") + rng.randint(3, 8)
-        process = spawn(*arguments)
-        wait_for(lambda target=target: newest_number("out") >= target, process)
-        time.sleep(rng.choice([0, rng.uniform(0, 0.1)]))
-        process.send_signal(number)
-        output = finish(process, status)
-        torn += len(list(Path("out/checkpoints").iterdir())) > len(committed("out"))
-        assert number == signal.SIGKILL or ("same command again" in output and "Traceback" not in output)
-    assert torn, "no kill fell inside a save"
-    assert "from checkpoints" in finish(spawn(*arguments))
-    assert contents("out") == contents("whole")
-    assert len(committed("out")) == 4  # two for each of two waves
+from jaxdqn.store import lock
+from tests.helpers import contents, fail_at, newest_arrays, policy_bits, snapshot, stop_at, tiny
 
 
 def test_a_finished_run_is_left_alone_and_only_new_runs_train():
@@ -96,7 +52,7 @@ def test_a_spent_learning_rate_is_refused_and_its_weights_can_start_a_new_run():
     for run in range(2):
         old, new = policy_bits("out", run), policy_bits("next", run)
         assert all(new[name] == old[name] for name in old if name.startswith("params"))
-    state = ocp.load(committed("next")[-1].resolve() / "state")
+    state = newest_arrays("next")
     np.testing.assert_allclose(*(state[f"agent-{net}-head-Dense_0-kernel"] for net in ("online-params", "target")))
     with pytest.raises(jaxdqn.InputError, match="other shapes"):
         tiny("wrong", frozen | {"agent.network.hidden": 3})
@@ -107,10 +63,8 @@ def test_nothing_is_overwritten():
     before = snapshot("out")
     with pytest.raises(jaxdqn.InputError, match=r"agent.gamma: 0.99 there, 0.5 now\n  agent.n_step: 5 there, 2 now"):
         tiny(changes={"agent.gamma": 0.5, "agent.n_step": 2})
-    holder = Directory(Path("out"))
-    with pytest.raises(jaxdqn.InputError, match="another live process"):
+    with lock.holding(Path("out")), pytest.raises(jaxdqn.InputError, match="another live process"):
         tiny()
-    holder.close()
     assert snapshot("out") == before
     Path("theirs").mkdir()
     Path("theirs/config.toml").write_text("mine")
@@ -161,62 +115,6 @@ def test_an_upgrade_resumes_and_is_recorded_but_does_not_hide_an_edit(monkeypatc
         tiny("copy", changes)
 
 
-def test_a_damaged_checkpoint_is_named_and_a_moved_directory_resumes(capsys):
-    tiny("whole")
-    tiny(changes={"checkpoint.seconds": 0}, callbacks=[stop_at(1000)])
-    moved = Path("out").rename("a [moved] folder")
-    damaged = committed(moved)[-1]
-    largest = max((path for path in damaged.rglob("d/*") if path.is_file()), key=lambda path: path.stat().st_size)
-    data = bytearray(largest.read_bytes())
-    data[len(data) // 2] ^= 1
-    largest.write_bytes(data)
-    (moved / "checkpoints" / "999999").mkdir()
-    with open(moved / "metrics.csv", "a") as file:
-        file.write("0,0,12")
-    seen = []
-    tiny(moved, callbacks=[seen.extend])
-    assert f"{damaged} is damaged" in capsys.readouterr().err
-    assert 200 < seen[0]["step"] <= 1000 and contents(moved) == contents("whole")
-
-
-@pytest.mark.parametrize("where", ["jaxdqn.store.checkpoints.ocp.save_async", "jaxdqn.store.checkpoints.replacing"])
-def test_a_failed_save_is_reported_and_leaves_the_last_good_one(where, monkeypatch, capsys):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    tiny("whole")
-    tiny(callbacks=[stop_at(400)])
-    good = snapshot("out/checkpoints")
-    with monkeypatch.context() as patch:
-        patch.setattr(where, full)
-        tiny(changes={"checkpoint.seconds": 0, "checkpoint.keep": 1}, callbacks=[stop_at(800)])
-        patch.setattr(Directory, "append_metrics", full)
-        with pytest.raises(jaxdqn.RunError, match="No space left"):
-            tiny()
-    assert "Could not save a checkpoint" in capsys.readouterr().err and snapshot("out/checkpoints") == good
-    tiny()
-    assert contents("out") == contents("whole")
-
-
-def test_a_directory_of_format_1_opens_whole():
-    fixture = ROOT / "tests" / "fixtures" / "format-1"
-    shutil.copytree(fixture / "run", "out")
-    expected = json.loads((fixture / "expected.json").read_text())
-    np.testing.assert_allclose(
-        jaxdqn.load_policy("out").q(expected["observations"]), expected["q"], rtol=1e-4, atol=1e-5
-    )
-    rows, seen = jaxdqn.load_result("out").metrics, []
-    # "Different code" here means that the traced loop changed: raise the version, so that users see an upgrade.
-    result = jaxdqn.run("out/config.toml", out="out", callbacks=[seen.extend])
-    assert seen[0]["step"] == rows.step.max() and result.summary.status[0] == "finished"
-    np.testing.assert_allclose(result.metrics.loss[: len(rows)], rows.loss)
-
-    manifest = Path("out/manifest.json")
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(jaxdqn.InputError, match="Upgrade jaxdqn"):
-        jaxdqn.load_policy("out")
-
-
 def test_an_edit_that_adds_a_setting_and_a_metric_is_seen_and_can_be_accepted():
     class Mine(jaxdqn.losses.Squared):
         pass
@@ -241,3 +139,64 @@ def test_a_mistyped_extension_can_be_shortened_and_a_callback_cannot_block_for_e
     with pytest.raises(jaxdqn.InputError, match="already at step 2200"):
         tiny(changes={"steps": 2100})
     assert tiny(changes={"steps": 3000}).summary.status[0] == "finished"
+
+
+def test_a_refused_extension_writes_nothing():
+    tiny()
+    tiny(changes={"steps": 4000}, callbacks=[stop_at(2400)])
+    Path("out/checkpoints/000777.jaxdqn-unfinished").mkdir()
+    before = snapshot("out")
+    for changes, message in [({"steps": 2200}, "already at step 2400"), ({"steps": 5000, "memory_gb": 1e-9}, "GB")]:
+        with pytest.raises(jaxdqn.InputError, match=message):
+            tiny(changes=changes)
+    assert snapshot("out") == before and Path("out/checkpoints/000777.jaxdqn-unfinished").exists()
+
+
+def test_a_finished_result_stays_until_a_newer_one_replaces_it():
+    first = tiny(seeds=3)
+    policy, score = policy_bits("out", 0), jaxdqn.report("out").scores.iqm[0]
+    with pytest.raises(ConnectionError):
+        tiny(changes={"steps": 4000}, seeds=3, callbacks=[fail_at(2400)])
+    assert jaxdqn.load_result("out").summary.equals(first.summary) and policy_bits("out", 0) == policy
+
+    # Until every seed has finished the extension, the report does not mix lengths.
+    tiny(changes={"steps": 4000}, seeds=[0])
+    tiny(changes={"steps": 4000}, seeds=[1], callbacks=[stop_at(3000)])
+    columns = ["steps", "seeds", "unfinished", "iqm"]
+    assert jaxdqn.report("out").scores[columns].iloc[0].tolist() == [2000, 3, 2, score]
+    last = tiny(changes={"steps": 4000}, seeds=3).summary
+    assert list(last.step) == [4000] * 3
+    assert jaxdqn.report("out").scores[columns].iloc[0].tolist() == [4000, 3, 0, last.eval_return.mean()]
+
+
+def test_adding_a_setting_does_not_redo_the_stored_ones(monkeypatch):
+    monkeypatch.setattr("jaxdqn.driver.saver.Saver.save", lambda *_: None)
+    tiny(sweep={"agent.lr": np.linspace(1e-3, 2e-3, 8)})
+    tiny(sweep=[{"agent.lr": 0.1}])
+    rebuilt, rebuild = [], reconcile.rebuild
+    monkeypatch.setattr(reconcile, "rebuild", lambda *arguments: rebuilt.append(1) or rebuild(*arguments))
+    Path("out/record/rows-1.jsonl").write_text("reading this would fail\n")
+    assert list(tiny(sweep=[{"agent.lr": 0.2}]).metrics.run.unique()) == [9]
+    assert len(rebuilt) == 1 and Path("out/metrics.csv").read_text().count("\n") == 1 + 10 * 10
+    with pytest.raises(jaxdqn.InputError, match="agent.gamma: 0.99 there, 0.5 now"):
+        tiny(changes={"agent.gamma": 0.5}, sweep=[{"agent.lr": 0.3}])
+
+
+C51 = {"agent.head": "c51", "agent.head.atoms": 5, "steps": 200}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"agent.reward_scale": 0.1}, "agent.reward_scale: 1.0 there, 0.1 now"),
+        ({"agent.head.v_max": 7}, "agent.head.v_max: 99.9+1? there, 7.0 now"),
+        ({"agent.gamma": 0.5}, "agent.head.v_min"),
+        ({"agent.head": {"kind": "qr", "quantiles": 5}, "agent.head.atoms": None}, "'c51' there, 'qr' now"),
+    ],
+)
+def test_weights_that_would_mean_something_else_cannot_start_a_run(changes, message):
+    tiny(changes=C51)
+    settings = {key: value for key, value in (C51 | changes).items() if value is not None}
+    with pytest.raises(jaxdqn.InputError, match=message):
+        tiny("next", settings | {"start_from.dir": "out"})
+    assert not Path("next").exists()

@@ -1,20 +1,27 @@
 """What the compiled loop holds."""
 
+import gc
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import pytest
 
-from jaxdqn.request.config import make_request
 from jaxdqn.request.presets import presets
+from jaxdqn.request.request import make_request
+from jaxdqn.runtime import cache
+from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.devices import compiler_options
 from jaxdqn.runtime.program import Program
-from jaxdqn.runtime.spread import Spread
+from tests.helpers import tiny
 
 
 def traced(preset, changes, width, platform="cpu"):
     program = Program(make_request(preset, changes).base.resolve())
-    return Spread(program, jax.devices()[:1], width, platform).trace("advance")
+    return Compiled(program, jax.devices()[:1], width, platform).trace("advance")
 
 
 @pytest.mark.parametrize(
@@ -36,10 +43,10 @@ def test_replay_is_updated_in_place(changes, width):
 
 def test_parts_that_are_off_cost_nothing():
     program = Program(make_request("cartpole", {"agent.n_step": 1}).base.resolve())
-    spread = Spread(program, jax.devices()[:1], 1)
-    text = spread.trace("advance").lower().as_text()
+    compiled = Compiled(program, jax.devices()[:1], 1)
+    text = compiled.trace("advance").lower().as_text()
     assert not re.search("scatter|exponential|erf_inv|stablehlo.sort", text)
-    assert not [name for name in program.names if "priorities" in name or "sigma" in name]
+    assert not [name for name in program.by_name(program.carry) if "priorities" in name or "sigma" in name]
 
 
 def loops(equations, depth=0):
@@ -75,3 +82,40 @@ def test_atari_calls_the_host_once_a_step():
     jaxpr = traced("atari", {"agent.warmup_steps": 0}, 1).jaxpr
     assert len(re.findall(r"io_callback\[", str(jaxpr))) == 1
     assert not [name for name, depth in loops(jaxpr.eqns) if depth or name == "cond"]
+
+
+def test_a_program_is_freed_when_its_last_run_ends(monkeypatch):
+    def count_alive(rows):
+        if rows[0]["step"] == 120:
+            gc.collect()
+            alive.append(len(jax.devices()[0].client.live_executables()))
+
+    alive = []
+    sweep = {"agent.batch_size": [1, 2, 3, 4]}
+    tiny(changes={"steps": 120, "log.every_steps": 120}, seeds=2, sweep=sweep, callbacks=[count_alive])
+    assert len(alive) == 4 and alive[-1] <= alive[0]
+
+
+def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 25)
+    for age, name in enumerate(["new-cache", "middle-cache", "old-cache", "not ours"]):
+        Path(name).write_bytes(bytes(10))
+        os.utime(name, (1000 - age, 1000 - age))
+    monkeypatch.setattr("platformdirs.user_cache_dir", lambda _: os.getcwd())
+    monkeypatch.setattr(cache.jax, "config", type("Config", (), {"values": {"jax_compilation_cache_dir": os.getcwd()}}))
+    cache.configure()
+    assert sorted(os.listdir()) == ["middle-cache", "new-cache", "not ours"]
+
+
+def test_a_damaged_cache_entry_is_replaced():
+    script = "import jax; from jaxdqn.runtime import cache; cache.configure(); print(jax.jit(lambda x: x + 1)(1))"
+    variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+    def compile_once():
+        done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+        assert done.stdout == "2\n" and "Error reading" not in done.stderr
+        (entry,) = Path("cache").glob("jit__lambda*")
+        return entry
+
+    compile_once().write_bytes(b"cut")
+    assert compile_once().stat().st_size > 100

@@ -1,3 +1,4 @@
+import itertools
 import json
 import tomllib
 from pathlib import Path
@@ -7,9 +8,10 @@ import pytest
 import tomli_w
 
 import jaxdqn
-from jaxdqn.admission.reconcile import config_table, register
-from jaxdqn.request.config import make_request
+from jaxdqn.admission.config import config_table
+from jaxdqn.admission.reconcile import register
 from jaxdqn.request.presets import presets
+from jaxdqn.request.request import make_request
 from jaxdqn.request.sweep import to_sweep
 from jaxdqn.store.manifest import Manifest
 from tests.helpers import contents, tiny
@@ -39,6 +41,12 @@ def test_a_file_as_people_type_it(text):
     [
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("steps = 1,000", "line 1"),
+        (CLEAN.replace("lr = ", "lr\xa0= "), r"line 5.*no-break space \(U\+00A0\)"),
+        (CLEAN.replace('"CartPole-v1"', "“CartPole-v1”"), "left double quotation mark"),
+        (CLEAN.replace("1.0", "1e−3"), "minus sign"),
+        pytest.param(CLEAN + "x = " + "[" * 5000 + "]" * 5000, "nested more than 32", id="lists"),
+        pytest.param(CLEAN + "x = " + "{a=" * 200 + "1" + "}" * 200, "nested more than 32", id="tables"),
+        pytest.param(CLEAN + "[" + "a." * 200_000 + "a]", "nested more than 32", id="keys"),
         ('env.id = "CartPole-v1"', "steps: needs a value"),
         ('env.id = "CartPole-v1"\nsweep.agent.lr = [1, 2]', "steps: needs a value"),
     ],
@@ -82,6 +90,16 @@ def test_grids_lists_and_their_overrides():
         ({"agent.network": "cnn"}, {}, r"\[H, W, C\]"),
         ({"env.id": "Runner", "agent.replay.capacity": 5e8}, {}, r"needs about [\d,.]+ GB"),
         ({"start_from.dir": "nowhere"}, {}, "not a run directory"),
+        ({"env.frame_stack": 1e5}, {}, "env.frame_stack.*256"),
+        ({"env.frame_skip": 1e10}, {}, "env.frame_skip.*10000"),
+        ({"agent.n_step": 1e6}, {}, "agent.n_step.*10000"),
+        ({"eval.episodes": 1e9}, {}, "eval.episodes.*100000"),
+        ({"agent.batch_size": 1e12}, {}, "agent.batch_size"),
+        ({"agent.network.hidden": [1] * 10_000}, {}, "at most 256"),
+        ({"a." * 5000 + "a": 1}, {}, "nested"),
+        ({"agent.optimizer": "lbfgs"}, {}, "agent.optimizer: .*line search"),
+        ({}, {"seeds": itertools.count()}, "at most"),
+        ({}, {"sweep": {"agent.lr": itertools.count()}}, "over the limit"),
         ({}, {"seeds": 0}, "seeds = 0"),
         ({}, {"seeds": 10**9}, "at most"),
         ({}, {"sweep": {"agent.lr": []}}, "one or more"),
@@ -90,7 +108,7 @@ def test_grids_lists_and_their_overrides():
     ],
 )
 def test_bad_input_is_refused_before_anything_is_compiled_or_written(changes, options, message, monkeypatch):
-    monkeypatch.setattr("jaxdqn.runtime.spread.Spread.prepare", None)
+    monkeypatch.setattr("jaxdqn.runtime.compiled.Compiled.prepare", None)
     with pytest.raises(jaxdqn.InputError, match=message):
         tiny("out", changes, **options)
     assert not list(Path().iterdir())
@@ -150,7 +168,7 @@ def test_what_is_stored_reads_back_as_the_same_runs(changes, sweep):
     stored = Manifest.model_validate(json.loads(manifest.model_dump_json()))
     _, again = register(request(tomli_w.dumps(config_table(base, manifest))), stored)
     assert [run.settings for run in again] == [run.settings for run in runs]
-    assert stored == manifest
+    assert stored.model_dump(exclude={"checked"}) == manifest.model_dump(exclude={"checked"})
 
 
 @pytest.mark.parametrize("name", ["episodes", "step", "loss"])

@@ -1,0 +1,36 @@
+"""The `config.toml` that repeats what a directory holds."""
+
+from typing import Any
+
+from jaxdqn.request.experiment import Experiment
+from jaxdqn.request.identity import FREE_KEYS
+from jaxdqn.request.sweep import to_sweep
+from jaxdqn.settings import Part, to_table
+from jaxdqn.store.manifest import Manifest
+
+_ABSENT = "<absent>"
+
+
+def _agreed(asked: Any, resolved: list[Any]) -> Any:
+    """The resolved value where every setting has the same one, and what was asked for elsewhere."""
+    if all(value == resolved[0] for value in resolved):
+        return resolved[0]
+    table = to_table(asked)
+    if isinstance(table, dict) and all(isinstance(v, dict) and v.get("kind") == table.get("kind") for v in resolved):
+        own = vars(asked) if isinstance(asked, Part) else table
+        merged = {
+            name: _agreed(own.get(name, _ABSENT), [v.get(name) for v in resolved]) for name in table | resolved[0]
+        }
+        return {name: value for name, value in merged.items() if value != _ABSENT}
+    # Defaults stay unwritten, or they would carry over to the sweep's other kinds.
+    return to_table(asked, only_given=True)
+
+
+def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
+    """The contents of `config.toml`."""
+    table = _agreed(base, [setting.values for setting in manifest.settings])
+    table = table | {key: to_table(getattr(base, key)) for key in FREE_KEYS}
+    table["seeds"] = list(dict.fromkeys(run.seed for run in manifest.runs))
+    if manifest.keys:
+        table["sweep"] = to_sweep([setting.point for setting in manifest.settings])
+    return table

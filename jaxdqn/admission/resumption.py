@@ -1,0 +1,42 @@
+"""Which checkpoints the runs go on from. These checks need the directory's lock."""
+
+from collections.abc import Sequence
+
+from jaxdqn.admission.admit import Admitted
+from jaxdqn.errors import InputError
+from jaxdqn.request.request import Run
+from jaxdqn.runtime.program import TALLY, Program
+from jaxdqn.store.checkpoints import Catalog, Checkpoint, layout_of
+from jaxdqn.store.directory import peek
+
+
+def changed_arrays(checkpoint: Checkpoint, program: Program) -> list[str]:
+    """The tally may differ: other metrics only start their sums afresh."""
+    old, new = checkpoint.layout, layout_of(program.by_name(program.carry))
+    return sorted(name for name in (old.keys() | new.keys()) - set(TALLY) if old.get(name) != new.get(name))
+
+
+def find_sources(admitted: Admitted, catalog: Catalog, runs: Sequence[Run]) -> dict[int, Checkpoint]:
+    """The newest checkpoint of each of `runs` that has one, or an InputError if a pending run cannot go on."""
+    manifest = admitted.manifest
+    if peek(admitted.path) != admitted.found:
+        raise InputError(f"{admitted.path} was just changed by another process. Run the command again.")
+    sources = catalog.survey([run.number for run in runs if manifest.runs[run.number].journals])
+    fitting = set()
+    for run in admitted.pending:
+        program, source = admitted.programs[run], sources.get(run.number)
+        if source and (source.folder, program) not in fitting:
+            if changed := changed_arrays(source, program):
+                reason = f"its arrays differ from this code's ({', '.join(changed[:4])})"
+                raise InputError(f"cannot go on from {catalog.root / source.folder}: {reason}. Use another --out.")
+            fitting.add((source.folder, program))
+        reached = furthest_step(admitted, run, source)
+        if reached > program.loop.iterations * program.loop.steps_per_iteration:
+            raise InputError(f"run {run.number} is already at step {reached}. Ask for that many steps, or more.")
+    return sources
+
+
+def furthest_step(admitted: Admitted, run: Run, source: Checkpoint | None) -> int:
+    """How far a checkpoint or a result vouches for the run. Its rows up to there stay until newer ones replace them."""
+    saved = source.iteration * admitted.programs[run].loop.steps_per_iteration if source else 0
+    return max(saved, admitted.manifest.runs[run.number].step or 0)

@@ -1,0 +1,89 @@
+"""What the first process does before training: check the directory, record the start, and mend what is missing."""
+
+import datetime
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from jaxdqn.admission.admit import Admitted
+from jaxdqn.admission.config import config_table
+from jaxdqn.admission.resumption import changed_arrays, find_sources, furthest_step
+from jaxdqn.driver.policies import save_policy
+from jaxdqn.driver.progress import Display
+from jaxdqn.driver.wave import columns, read_carries
+from jaxdqn.request.request import Run
+from jaxdqn.runtime import devices, fingerprint
+from jaxdqn.store import lock, policies
+from jaxdqn.store.checkpoints import Catalog, Checkpoint
+from jaxdqn.store.directory import Directory, writing
+
+
+class Opened(NamedTuple):
+    directory: Directory
+    catalog: Catalog
+    sources: dict[int, Checkpoint]  # of the pending runs that have one
+
+
+def _listed(runs: list[int]) -> str:
+    return ", ".join(map(str, runs[:8])) + (f" and {len(runs) - 8} more" if len(runs) > 8 else "")
+
+
+def _note_start(admitted: Admitted) -> None:
+    admitted.manifest.history.append(
+        {
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "versions": {"python": platform.python_version(), **fingerprint.versions()},
+            "hardware": devices.describe(),
+            "notes": admitted.notes,
+        }
+    )
+
+
+def _recover_policy(admitted: Admitted, run: Run, source: Checkpoint | None) -> bool:
+    """Takes a policy from the checkpoint of its result's step, if there is one."""
+    program, step = admitted.programs[run], admitted.manifest.runs[run.number].step
+    if not source or source.iteration * program.loop.steps_per_iteration != step or changed_arrays(source, program):
+        return False
+    carry = read_carries(admitted.path, program, {run.number: source})[run.number]
+    save_policy(admitted.path, run, program, program.policy(carry))
+    return True
+
+
+def _warn_of_losses(admitted: Admitted, opened: Opened, display: Display) -> None:
+    for folder in opened.catalog.damaged:
+        display.warn(f"Checkpoint {folder} is damaged. Going on from the one before it, or else from the start.")
+    if runs := opened.directory.incomplete():
+        display.warn(f"metrics.csv was the only record of run {_listed(runs)}, and it has lost rows.")
+    has_result = [run.number for run in admitted.pending if admitted.manifest.runs[run.number].step]
+    if runs := [run for run in has_result if run not in opened.sources]:
+        display.warn(f"Run {_listed(runs)} has no checkpoint, and trains from the start. Its results stay meanwhile.")
+
+
+def _going_on(admitted: Admitted, sources: Mapping[int, Checkpoint]) -> dict[int, int]:
+    return {run.number: furthest_step(admitted, run, sources.get(run.number)) for run in admitted.pending}
+
+
+@contextmanager
+def opening(admitted: Admitted, display: Display) -> Iterator[Opened]:
+    path, manifest, pending = admitted.path, admitted.manifest, admitted.pending
+    with lock.holding(path) as held:
+        concluded = [run for run in admitted.programs if manifest.runs[run.number].status != "pending"]
+        bereft = [run for run in concluded if policies.is_lost(path, run.number)]
+        catalog = Catalog(path)
+        sources = find_sources(admitted, catalog, [*pending, *bereft])
+        directory = Directory(path, manifest, held)
+        opened = Opened(directory, catalog, {r.number: sources[r.number] for r in pending if r.number in sources})
+
+        # Nothing has been written so far, and nothing is refused from here on.
+        _warn_of_losses(admitted, opened, display)
+        if pending or admitted.notes:
+            _note_start(admitted)
+        metrics = [name for program in dict.fromkeys(admitted.programs.values()) for name in columns(program)]
+        directory.begin(config_table(admitted.base, manifest), metrics, _going_on(admitted, sources))
+        with writing(path):
+            catalog.tidy()
+        directory.mend_policies([run.number for run in concluded])
+        if runs := [run.number for run in bereft if not _recover_policy(admitted, run, sources.get(run.number))]:
+            display.warn(f"The policy of run {_listed(runs)} is missing, and no checkpoint has it.")
+        yield opened

@@ -1,0 +1,68 @@
+"""Checkpoints in the background. Each host writes its own share, and the first commits once all have succeeded."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxdqn.driver.wave import Wave
+from jaxdqn.runtime import cluster
+from jaxdqn.store.checkpoints import Catalog, Checkpoint, Share, layout_of, root_of, write_share
+
+Status = dict[str, Any] | None
+"""A host's part in the save under way: None while it writes, and then its `share` or its `error`, if either."""
+
+
+class Saver:
+    """One save at a time, so that the host holds one copy of a wave. Every process must make the same calls."""
+
+    def __init__(self, path: Path, catalog: Catalog | None, keep: int, warn: Callable[[str], None]) -> None:
+        self._path, self._catalog, self._keep, self._warn = path, catalog, keep, warn
+        self._number = cluster.from_leader(catalog and catalog.next_number)
+        self._thread = ThreadPoolExecutor(1)
+        self._under_way: Checkpoint | None = None
+        self._writing: Future[Status] = self._thread.submit(dict)
+
+    def save(self, wave: Wave) -> None:
+        """Returns once the arrays are off the device."""
+        self.finish()
+        program, folder = wave.program, f"{self._number:06}"
+        self._number += 1
+        layout = layout_of(program.by_name(program.carry))
+        self._under_way = Checkpoint(folder=folder, iteration=wave.iteration, arrays=layout, metrics=program.tallied)
+        self._writing = self._thread.submit(self._write, folder, [run.number for run in wave.own], wave.snapshot())
+
+    def _write(self, folder: str, runs: list[int], arrays: dict[str, Any]) -> Status:
+        if not runs:
+            return {}
+        try:
+            return {"share": write_share(self._path, folder, jax.process_index(), runs, arrays).model_dump()}
+        except Exception as error:  # Orbax and TensorStore report a full disk in several types
+            return {"error": str(error)[:300]}
+
+    def status(self) -> Status:
+        return self._writing.result() if self._under_way and self._writing.done() else None
+
+    def settle(self, statuses: list[Any]) -> None:
+        """Given every host's `status`, commits the save under way or gives it up, if all have ended."""
+        if self._under_way is None or None in statuses:
+            return
+        checkpoint, self._under_way = self._under_way, None
+        if self._catalog is None:
+            return
+        errors = [status["error"] for status in statuses if "error" in status]
+        if not errors:
+            checkpoint.shares = [Share(**status["share"]) for status in statuses if "share" in status]
+            try:
+                self._catalog.commit(checkpoint, self._keep)
+            except OSError as error:
+                errors.append(str(error))
+        if errors:
+            self._catalog.discard(checkpoint.folder)
+            self._warn(f"Could not save a checkpoint in {root_of(self._path)}; the last good one is kept. {errors[0]}")
+
+    def finish(self) -> None:
+        if self._under_way:
+            self.settle(cluster.gather(self._writing.result()))

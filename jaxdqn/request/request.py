@@ -1,0 +1,102 @@
+"""One `Request`, from a config or a `Trainer` and the arguments given with it."""
+
+import dataclasses
+import functools
+import itertools
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxdqn.errors import InputError, bad_value, under
+from jaxdqn.naming import is_unnamed, lookup
+from jaxdqn.request.config import read_config
+from jaxdqn.request.experiment import Experiment, experiment_class
+from jaxdqn.request.identity import FREE_KEYS
+from jaxdqn.request.sweep import MAX_RUNS, Point, Sweep, expand
+from jaxdqn.settings import check_depth, flatten, is_under, to_table
+from jaxdqn.trainer import Trainer
+
+Config = Trainer | str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    name: str
+    base: Experiment
+    seeds: list[int]
+    points: list[Point]
+
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        """The swept keys."""
+        return list(dict.fromkeys(key for point in self.points for key in point))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """One seed of one point of the sweep."""
+
+    number: int
+    seed: int
+    settings: Experiment  # resolved
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
+
+
+def _seeds(seeds: Any) -> list[int]:
+    listed = range(int(seeds)) if _is_whole(seeds) else seeds if isinstance(seeds, Iterable) else []
+    listed = list(itertools.islice(listed, MAX_RUNS + 1))
+    if len(listed) > MAX_RUNS:
+        raise InputError(f"an experiment has at most {MAX_RUNS:,} runs.", "seeds")
+    if not listed or not all(_is_whole(seed) and 0 <= seed < 2**32 for seed in listed):
+        raise bad_value("seeds", seeds, "expected a count of 1 or more, or a list of seeds from 0 to 2^32 - 1.")
+    return list(dict.fromkeys(map(int, listed)))
+
+
+def _base(table: Mapping[str, Any]) -> Experiment:
+    named = table.get("trainer", Trainer)
+    if is_unnamed(named):
+        raise bad_value("trainer", named, "had no importable name. Run its script, or give 'package.module:name'.")
+    with under("trainer"):
+        trainer = lookup(named)
+    if not (isinstance(trainer, type) and issubclass(trainer, Trainer)):
+        raise bad_value("trainer", named, "expected the 'package.module:name' of a subclass of Trainer.")
+    settings = {key: value for key, value in table.items() if key not in ("seeds", "sweep", "trainer")}
+    return experiment_class(trainer).of(settings)  # type: ignore[arg-type]
+
+
+def make_request(
+    config: Config,
+    overrides: Mapping[str, Any],
+    seeds: int | Iterable[int] | None = None,
+    sweep: Sweep | None = None,
+) -> Request:
+    """Arguments win over the file. A grid adds to the file's grid, and an override takes its key out of it."""
+    if isinstance(config, Trainer):
+        name, table = "", {"steps": config.steps}
+    elif isinstance(config, str | os.PathLike):
+        name, table = read_config(config)
+    else:
+        raise InputError(f"expected a Trainer, a TOML file or a preset's name, not {config!r}.")
+    check_depth([table, overrides, sweep])
+
+    changes = dict(overrides)
+    listed = changes.pop("seeds", table.get("seeds", 1))
+    base = _base({**vars(config), "trainer": type(config)} if isinstance(config, Trainer) else table).update(changes)
+    chosen = _seeds(listed if seeds is None else seeds)
+    points = expand(table.get("sweep"), sweep, {*changes, *flatten(changes)})
+    if any("steps" not in table | changes | point for point in points):
+        raise InputError("needs a value: the environment steps in each run, such as 100_000.", "steps")
+    if len(chosen) * len(points) > MAX_RUNS:
+        raise InputError(f"{len(points):,} settings × {len(chosen):,} seeds is over the limit of {MAX_RUNS:,} runs.")
+
+    name = re.sub(r"[^\w.-]+", "-", name or str(to_table(base.env.id))).strip("-.")[:40]
+    request = Request(name, base, chosen, points)
+    for key in request.keys:
+        if is_under(key, FREE_KEYS):
+            raise InputError("changes no result, so it cannot be swept. Set it once.", key)
+    return request

@@ -1,0 +1,133 @@
+"""A program compiled for a stack of runs. They are sharded over devices of one host, which never communicate."""
+
+import collections
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxdqn.runtime.devices import Device, compiler_options
+from jaxdqn.runtime.plan import Placement
+from jaxdqn.runtime.program import Program, Span
+from jaxdqn.spec import PyTree
+
+Name = Literal["start", "restart", "advance", "evaluate"]
+
+_RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
+
+
+class _Signature(NamedTuple):
+    function: Callable[..., Any]
+    own: tuple[Any, ...]  # the arguments that each run has, after its hyperparameters
+    shared: tuple[Any, ...] = ()  # those that all have in common
+    donates: bool = False  # the first of `own`
+
+
+class Compiled:
+    """`width` runs on each of `devices`. Every per-run array has a leading axis of `slots`."""
+
+    def __init__(self, program: Program, devices: Sequence[Device], width: int, platform: str | None = None) -> None:
+        self.program, self.width, self.slots = program, width, width * len(devices)
+        self.platform = platform or devices[0].platform
+        self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), _RUNS)
+        self._functions: dict[Name, Future] = {}
+
+    def place(self, runs: Sequence[PyTree]) -> PyTree:
+        """One tree of host arrays for each run, stacked and sharded. Spare slots repeat the last run."""
+
+        def stack(*arrays: np.ndarray) -> jax.Array:
+            padded = [*arrays, *arrays[-1:] * (self.slots - len(arrays))]
+
+            def shard(index: Any) -> np.ndarray:
+                return np.stack(padded[index[0]])
+
+            return jax.make_array_from_callback((self.slots, *arrays[0].shape), self.sharding, shard)
+
+        return jax.tree.map(stack, *runs)
+
+    def _signature(self, name: Name) -> _Signature:
+        program, clock = self.program, np.int32(0)
+        weights = program.weights if program.settings.start_from.dir else None
+        advance = functools.partial(program.advance, block=block_of(program, self.platform))
+        return {
+            "start": _Signature(program.start, (np.uint32(0), weights)),
+            "restart": _Signature(program.restart, (program.carry,), (clock,), donates=True),
+            "advance": _Signature(advance, (program.carry,), (Span(clock, clock, np.False_),), donates=True),
+            "evaluate": _Signature(program.evaluate, (program.carry.state,), (clock,)),
+        }[name]
+
+    def trace(self, name: Name) -> Any:
+        """One of the program's functions, traced over all slots."""
+        signature, width = self._signature(name), self.width
+        own = (self.program.hyper, *signature.own)
+
+        def on_device(*arguments: Any) -> Any:
+            def one(*of_run: Any) -> Any:
+                return signature.function(*of_run, *arguments[len(own) :])
+
+            stacked = arguments[: len(own)]
+            if width > 1:
+                return jax.vmap(one)(*stacked)
+            return jax.tree.map(lambda x: x[None], one(*jax.tree.map(lambda x: x.squeeze(0), stacked)))
+
+        def over_slots(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.slots, *x.shape), x.dtype, sharding=self.sharding)
+
+        on_device.__name__ = f"jaxdqn_{name}"
+        specs = (_RUNS,) * len(own) + (_SHARED,) * len(signature.shared)
+        mapped = jax.shard_map(on_device, mesh=self.sharding.mesh, in_specs=specs, out_specs=_RUNS, check_vma=False)
+        jitted = jax.jit(mapped, donate_argnums=(1,) if signature.donates else (), out_shardings=self.sharding)
+        return jitted.trace(*jax.tree.map(over_slots, own), *signature.shared)
+
+    def prepare(self, *names: Name) -> None:
+        """Starts compiling in the background, so that each function compiles while the next is traced."""
+        pool = ThreadPoolExecutor()
+        for name in names:
+            if name not in self._functions:
+                options = compiler_options(self.platform, runs_once=name in ("start", "restart"))
+                self._functions[name] = pool.submit(self.trace(name).lower().compile, options)
+        pool.shutdown(wait=False)
+
+    def __getitem__(self, name: Name) -> Callable[..., Any]:
+        self.prepare(name)
+        return self._functions[name].result()
+
+
+def block_of(program: Program, platform: str) -> int:
+    """The iterations that run between two looks at a chunk's end."""
+    return 1 if platform == "cpu" else max(1, 32 // program.loop.agent.updates())
+
+
+class Executables:
+    """Compiles what this host needs for each wave, and lets go of a program when its last wave has taken it.
+
+    Each holds about 50 MB and 900 memory maps, and a process may have 65,530 maps.
+    """
+
+    _made = itertools.count(1)
+
+    def __init__(self, placements: Iterable[Placement]) -> None:
+        self._waves_left = collections.Counter(placement.program for placement in placements)
+        self._compiled: dict[Program, dict[Any, Compiled]] = {}
+
+    def take(self, placement: Placement) -> Compiled | None:
+        """None if the wave has no run on this host."""
+        program, devices = placement.program, tuple(placement.here())
+        if devices and devices[0].platform == "cpu" and placement.width == 1:
+            devices = (jax.local_devices()[0],)  # one executable for every core: see `executor`
+        made, layout = self._compiled.setdefault(program, {}), (devices, placement.width)
+        if devices and layout not in made:
+            # JAX's objects refer to each other, so only the collector frees them. It takes 0.2 s.
+            if next(self._made) % 4 == 0:
+                gc.collect()
+            made[layout] = Compiled(program, *layout)
+        self._waves_left[program] -= 1
+        if not self._waves_left[program]:
+            del self._compiled[program]
+        return made.get(layout)

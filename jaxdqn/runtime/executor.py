@@ -1,0 +1,83 @@
+"""Runs of one program at work on this host's devices.
+
+They are cut into stacks of the size that the program was compiled for, and each stack is called by a thread of its own.
+On an accelerator there is one stack, under `vmap`. On a CPU every run is a stack, and all share one executable:
+XLA optimises a batched or partitioned program differently, which would make a run's last bits depend on its sweep.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdqn.evaluation import Episodes
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.runtime.compiled import Compiled
+from jaxdqn.runtime.program import Arrays, Carry, Reading, Span
+from jaxdqn.spec import PyTree
+
+
+@dataclasses.dataclass
+class _Stack:
+    runs: slice
+    hyper: Arrays
+    carry: Any = None
+
+
+class Executor:
+    """Arguments have an entry for each run. Results are NumPy arrays with the runs on their leading axis."""
+
+    def __init__(self, compiled: Compiled, hyper: Sequence[Arrays]) -> None:
+        self.compiled, self._count = compiled, len(hyper)
+        cuts = [slice(first, first + compiled.slots) for first in range(0, len(hyper), compiled.slots)]
+        self._stacks = [_Stack(runs, compiled.place(hyper[runs])) for runs in cuts]
+        self._threads = ThreadPoolExecutor(len(cuts))
+
+    def _each(self, work: Callable[[_Stack], Any]) -> list[Any]:
+        def finish(stack: _Stack) -> Any:
+            return jax.block_until_ready(work(stack))
+
+        return list((self._threads.map if len(self._stacks) > 1 else map)(finish, self._stacks))
+
+    def _hold(self, make: Callable[[_Stack], Carry]) -> None:
+        for stack, carry in zip(self._stacks, self._each(make), strict=True):
+            stack.carry = carry
+
+    def _to_host(self, trees: Sequence[PyTree]) -> PyTree:
+        def copy(*arrays: jax.Array) -> np.ndarray:
+            return np.concatenate([np.asarray(x) for x in arrays])[: self._count]
+
+        return jax.tree.map(copy, *trees)
+
+    def start(self, seeds: Sequence[int], weights: Sequence[Weights | None]) -> None:
+        self.compiled.prepare("advance", "start")
+        start, place = self.compiled["start"], self.compiled.place
+        origins = list(zip(map(np.uint32, seeds), weights, strict=True))
+        self._hold(lambda stack: start(stack.hyper, *place(origins[stack.runs])))
+
+    def restore(self, carries: Sequence[Carry]) -> None:
+        self._hold(lambda stack: self.compiled.place(carries[stack.runs]))
+
+    def restart(self, iteration: int) -> None:
+        restart = self.compiled["restart"]
+        self._hold(lambda stack: restart(stack.hyper, stack.carry, np.int32(iteration)))
+
+    def advance(self, span: Span) -> Reading:
+        advance = self.compiled["advance"]
+
+        def work(stack: _Stack) -> Reading:
+            stack.carry, reading = advance(stack.hyper, stack.carry, span)
+            return reading
+
+        return self._to_host(self._each(work))
+
+    def evaluate(self, iteration: int) -> Episodes:
+        evaluate = self.compiled["evaluate"]
+        return self._to_host(self._each(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration))))
+
+    def fetch(self, select: Callable[[Carry], PyTree]) -> PyTree:
+        """A copy of what `select` takes from the carries."""
+        return self._to_host([select(stack.carry) for stack in self._stacks])

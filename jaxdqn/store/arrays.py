@@ -1,0 +1,109 @@
+"""Named NumPy arrays as an Orbax checkpoint, written by one host without a word to the others.
+
+Orbax's `save` has barriers, at which a host that failed would leave the rest waiting. Its handler has none.
+"""
+
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore as ts
+from etils import epath
+
+from jaxdqn.store import migrations
+
+_BLOCK_BYTES = 1 << 26
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Orbax takes brackets for a pattern and TensorStore a backslash for a separator, so odd paths go by a link."""
+    if re.fullmatch(r"[\w/.+=, -]+", str(folder.resolve()), re.ASCII) and "__lock" not in str(folder.resolve()):
+        yield folder.resolve()
+        return
+    with tempfile.TemporaryDirectory(prefix="jaxdqn-") as scratch:
+        link = Path(scratch, "link")
+        link.symlink_to(folder.resolve(), target_is_directory=True)
+        yield link
+
+
+def _open_store(folder: Any) -> ts.KvStore:
+    return ts.KvStore.open({"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}).result()
+
+
+class _EveryHostWrites(ocp.type_handlers.NumpyHandler):
+    """Orbax's handler writes NumPy arrays on host 0 alone, taking them to be the same everywhere."""
+
+    async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
+        store, transaction = _open_store(infos[0].parent_dir), ts.Transaction()
+        spec = {
+            "driver": "zarr3",
+            "metadata": {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd"}]},
+            "store_data_equal_to_fill_value": True,
+        }
+        for info, x in zip(infos, values, strict=True):
+            options: dict[str, Any] = {"shape": x.shape, "dtype": x.dtype, "transaction": transaction}
+            array = await ts.open(spec, kvstore=store / f"{info.name}/", create=True, **options)
+            await array.write(x, can_reference_source_data_indefinitely=True)
+        await transaction.commit_async()
+        return []
+
+
+@contextmanager
+def _reading(folder: Path, names: Sequence[str]) -> Iterator[dict[str, ts.TensorStore]]:
+    with ExitStack() as links:
+        stores = [_open_store(links.enter_context(_plainly_named(path))) for path in migrations.array_stores(folder)]
+        if not stores:
+            raise FileNotFoundError(f"{folder} has no arrays")
+        store = stores[0] if len(stores) == 1 else _merged(stores)
+        spec = {"driver": "zarr3", "fill_missing_data_reads": False}
+        opening = {name: ts.open(spec, kvstore=store / f"{name}/", read=True) for name in names}
+        yield {name: array.result() for name, array in opening.items()}
+
+
+def _merged(stores: Sequence[ts.KvStore]) -> ts.KvStore:
+    merged = ts.KvStore.open("memory://").result()
+    for store in stores:
+        for key in store.list().result():
+            merged[key] = store[key]
+    return merged
+
+
+def _check_readable(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with _reading(folder, list(arrays)) as stored:
+        for name, x in arrays.items():
+            # In blocks along the longest axis, so that replay is never in memory a third time.
+            axis = int(np.argmax(x.shape))
+            size = max(1, x.shape[axis] * _BLOCK_BYTES // x.nbytes)
+            for first in range(0, x.shape[axis], size):
+                block = (slice(None),) * axis + (slice(first, min(first + size, x.shape[axis])),)
+                if stored[name][block].read().result().tobytes() != x[block].tobytes():
+                    raise OSError(f"{name} reads back differently")
+
+
+def write(folder: Path, arrays: Mapping[str, np.ndarray], host: int) -> None:
+    """Returns once the arrays have been read back."""
+    folder.mkdir(parents=True)
+    # No device array is saved, but Orbax warns unless it has a handler for them.
+    handlers = (np.ndarray, _EveryHostWrites()), (jax.Array, ocp.type_handlers.ArrayHandler())
+    handler = ocp.PyTreeCheckpointHandler(
+        use_zarr3=True,
+        multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host}),
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(*handlers),
+    )
+    with _plainly_named(folder) as plain:
+        handler.save(epath.Path(plain), args=ocp.args.PyTreeSave(dict(arrays)))
+    _check_readable(folder, arrays)
+
+
+def read(folder: Path, names: Sequence[str], rows: slice) -> dict[str, np.ndarray]:
+    """`rows` of the leading axis of each array."""
+    with _reading(folder, names) as stored:
+        reading = {name: array[rows].read() for name, array in stored.items()}
+        return {name: array.result() for name, array in reading.items()}

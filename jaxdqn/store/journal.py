@@ -1,0 +1,86 @@
+"""The record of the metrics, which metrics.csv is written from.
+
+Each start appends to a journal of its own, `record/rows-N.jsonl`, and nothing is ever rewritten. A line is a list of
+rows. A row's `since` is the step at which its window began, and it replaces the run's older rows within that window.
+"""
+
+import bisect
+import functools
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxdqn.errors import InputError
+from jaxdqn.store import migrations
+from jaxdqn.store.files import read_if_there
+from jaxdqn.store.manifest import Manifest
+
+RECORD = "record"
+METRICS = "metrics.csv"
+SINCE = "#since"
+
+Row = dict[str, Any]
+
+
+def journal_path(directory: Path, number: int) -> Path:
+    return directory / RECORD / f"rows-{number}.jsonl"
+
+
+def missing_journals(directory: Path, numbers: Iterable[int]) -> set[int]:
+    present = set(os.listdir(directory / RECORD)) if (directory / RECORD).is_dir() else set()
+    return {number for number in numbers if f"rows-{number}.jsonl" not in present}
+
+
+def encode(rows: list[Row]) -> bytes:
+    return json.dumps(rows, separators=(",", ":")).encode() + b"\n"
+
+
+def _by_run(rows: Iterable[Row]) -> dict[int, list[Row]]:
+    found: dict[int, list[Row]] = {}
+    for row in rows:
+        found.setdefault(row["run"], []).append(row)
+    return found
+
+
+def _step(row: Row) -> int:
+    return row["step"]
+
+
+def _insert(rows: list[Row], row: Row) -> None:
+    since = row.pop(SINCE, row["step"] - 1)
+    rows[bisect.bisect(rows, since, key=_step) : bisect.bisect(rows, row["step"], key=_step)] = [row]
+
+
+class History:
+    """The rows of some runs as they stand now. The files are read at once, and parsed when first needed."""
+
+    def __init__(self, directory: Path, manifest: Manifest, runs: Iterable[int]) -> None:
+        self._directory, self._journals = directory, {run: dict(manifest.runs[run].journals) for run in runs}
+        numbers = set().union(*self._journals.values())
+        self._missing = missing_journals(directory, numbers)
+        self._contents = {number: journal_path(directory, number).read_bytes() for number in numbers - self._missing}
+        self._table = read_if_there(directory / METRICS) if self._missing else b""
+
+    def _parse(self, number: int) -> dict[int, list[Row]]:
+        *lines, _ = self._contents[number].split(b"\n")  # the last may be half written, by a live or a killed process
+        try:
+            return _by_run(row for line in lines for row in json.loads(line))
+        except (ValueError, KeyError, TypeError) as error:
+            path = journal_path(self._directory, number)
+            raise InputError(f"{path} is damaged. Delete it, and its rows are taken from {METRICS}.") from error
+
+    @functools.cached_property
+    def rows(self) -> dict[int, list[Row]]:
+        """Each run's, by step. A run whose journal is missing has what the table shows."""
+        parsed = {number: self._parse(number) for number in self._contents}
+        parsed |= dict.fromkeys(self._missing, _by_run(migrations.table_rows(self._table, self._directory / METRICS)))
+        found: dict[int, list[Row]] = {}
+        for run, journals in self._journals.items():
+            rows = found[run] = []
+            for number, went_on_from in sorted(journals.items()):
+                del rows[bisect.bisect(rows, went_on_from, key=_step) :]
+                for row in parsed[number].get(run, ()):
+                    _insert(rows, row)
+        return found

@@ -1,0 +1,114 @@
+"""Everything that older releases stored, brought to today's form. No other module knows an old format.
+
+Each function works in memory, so reading never changes a directory. The next start that writes there stores the result.
+`tests/fixtures` has a directory from each release, which must open and resume.
+"""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxdqn.errors import InputError
+
+FORMAT = 2
+
+IMPORTED = 0
+"""The journal that holds the rows read from a metrics.csv, which was format 1's only record of them."""
+
+RENAMED_ARRAYS: dict[str, str] = {}
+"""A checkpoint's arrays are named by their fields' path. After renaming a field, map its old path to the new one."""
+
+_COUNTS = ("run", "step", "updates", "episodes", "eval_cut")
+
+
+def manifest(data: dict[str, Any]) -> dict[str, Any]:
+    if data["format"] == 1:
+        for run in data["runs"]:
+            run["journals"] = {IMPORTED: 0}
+            if run["status"] == "finished":
+                run["scores"] = {data["settings"][run["setting"]]["values"]["steps"]: run["eval_return"]}
+    return data | {"format": FORMAT}
+
+
+def index(data: dict[str, Any], folder: str) -> dict[str, Any]:
+    """A checkpoint's index. Format 1 had one share for all hosts, in a folder that we named with six digits."""
+    if "shares" in data:
+        return data
+    share = {"name": "state", "runs": data["runs"], "checksums": data["checksums"]}
+    kept = {key: data[key] for key in ("iteration", "arrays", "metrics")}
+    return kept | {"folder": f"{int(folder):06}", "shares": [share]}
+
+
+def array_name(stored: str) -> str:
+    for old, new in RENAMED_ARRAYS.items():
+        stored = re.sub(f"^{re.escape(old)}(?=-|$)", new, stored)
+    return stored
+
+
+def array_stores(share: Path) -> list[Path]:
+    """The OCDBT stores that hold a share's arrays: one, or none if they are lost, but for two faults of format 1.
+
+    Under a path with brackets, Orbax did not merge the hosts' stores. Under one with a backslash it also wrote
+    them outside the directory, taking the backslash for a separator.
+    """
+    for merged in (share, share / "state"):
+        if (merged / "manifest.ocdbt").exists():
+            return [merged]
+    outside = Path(f"{share.resolve()}.orbax-checkpoint-tmp".replace("\\", "/"))
+    for folder in (share, outside):
+        if unmerged := sorted((folder / "state").glob("ocdbt.process_*/manifest.ocdbt")):
+            return [path.parent for path in unmerged]
+    return []
+
+
+def policy(about: dict[str, Any], agent: dict[str, Any]) -> dict[str, Any]:
+    """A policy's description. Format 1 did not say whether the run's `agent` had a `q_function` of its own."""
+    if "format" in about:
+        return about
+    unsure = {} if agent["kind"] in ("dqn", "pqn") else {"possible_agent": agent}
+    # Nor did it say how the leaves of an observation are arranged.
+    return about | unsure | {"format": FORMAT, "paths": None, "bounds": []}
+
+
+def _number(cell: str, column: str, decimal_comma: bool) -> int | float | None:
+    text = re.sub(r"\s", "", cell)
+    if not text:
+        return None
+    if column in _COUNTS:
+        is_grouped = re.fullmatch(r"\d{1,3}([.,']\d{3})+", text)
+        return round(float(re.sub(r"\D", "", text) if is_grouped else text.replace(",", ".")))
+    return float(text.replace(",", ".") if decimal_comma else text)
+
+
+def table_rows(data: bytes, path: Path) -> list[dict[str, Any]]:
+    """The rows of a metrics.csv, from `run` and `step` on. A spreadsheet may have saved it since."""
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    if not text.strip():
+        return []
+    advice = "It is the only record of these rows: mend it, or delete it to go on without them."
+    header = re.search(r'(?:^|(?<=[\r\n,;\t]))"?run"?([,;\t]) *"?seed\b', text)
+    delimiter = header[1] if header else ","
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    lines = ([cell.strip() for cell in cells] for cells in reader)
+    names = next((cells for cells in lines if {"run", "step"} <= set(cells)), None)
+    if names is None:
+        raise InputError(f"{path} has no header with `run` and `step`. {advice}")
+    wanted = {at: name for at, name in enumerate(names) if name == "run" or (name and at >= names.index("step"))}
+
+    rows = []
+    for cells in lines:
+        if len(cells) <= max(wanted) or not any(cells):  # half written by a killed process, or empty
+            continue
+        row = {}
+        for at, name in wanted.items():
+            try:
+                row[name] = _number(cells[at], name, decimal_comma=delimiter != ",")
+                if row[name] is None and name in ("run", "step"):
+                    raise ValueError
+            except (ValueError, OverflowError):
+                raise InputError(f"{path}, line {reader.line_num}: {name} is {cells[at]!r}. {advice}") from None
+        rows.append(row)
+    return rows

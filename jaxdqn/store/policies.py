@@ -1,0 +1,144 @@
+"""Saved policies: one `.npz` for each run, with no pickle in it, and a copy of it in the record."""
+
+import collections
+import dataclasses
+import io
+import json
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from jaxdqn.errors import InputError
+from jaxdqn.networks.inputs import Moments
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.policy import Probe
+from jaxdqn.spec import Leaf, Spec
+from jaxdqn.store import migrations
+from jaxdqn.store.files import replacing
+from jaxdqn.store.journal import RECORD
+from jaxdqn.store.manifest import Manifest
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedPolicy:
+    agent: dict[str, Any]  # the settings that decide its `q_function`
+    spec: Spec
+    weights: Weights
+    probe: Probe | None = None  # where the user's own code takes part
+    possible_agent: dict[str, Any] | None = None  # see `migrations.policy`
+
+
+def _paths(directory: Path, run: int) -> tuple[Path, Path]:
+    return directory / "policies" / f"{run}.npz", directory / RECORD / "policies" / f"{run}.npz"
+
+
+def _source(directory: Path, run: int) -> Path | None:
+    return next((path for path in _paths(directory, run) if zipfile.is_zipfile(path)), None)
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, binary=True) as file:
+        file.write(content)
+
+
+def is_in_place(directory: Path, run: int) -> bool:
+    return zipfile.is_zipfile(_paths(directory, run)[0])
+
+
+def is_lost(directory: Path, run: int) -> bool:
+    return _source(directory, run) is None
+
+
+def mend(directory: Path, run: int) -> None:
+    """Makes whichever copy is missing or cut short from the other."""
+    if source := _source(directory, run):
+        for path in _paths(directory, run):
+            if not zipfile.is_zipfile(path):
+                _write(path, source.read_bytes())
+
+
+def _leaf_paths(spec: Spec) -> list[list[list[Any]]]:
+    """The way to each leaf of an observation, as steps such as ["key", "position"], ["idx", 0] or ["name", "grid"]."""
+    paths = jax.tree.leaves_with_path(spec.structure.unflatten(range(len(spec.leaves))))
+    steps = [[(kind, getattr(entry, kind)) for entry in path for kind in entry.__match_args__] for path, _ in paths]
+    return [[[kind, x if isinstance(x, int) else str(x)] for kind, x in path] for path in steps]
+
+
+def _skeleton(paths: Sequence[Sequence[Any]]) -> Any:
+    """A tree whose leaves lie at `paths`. A named tuple stands in for any class with attributes."""
+    if not paths[0]:
+        return 0
+    branches: dict[Any, list[Any]] = {}
+    for (_, label), *rest in paths:
+        branches.setdefault(label, []).append(rest)
+    children = {label: _skeleton(rests) for label, rests in branches.items()}
+    kind = paths[0][0][0]
+    if kind == "name":
+        return collections.namedtuple("Observation", children, rename=True)(*children.values())
+    if kind == "idx":
+        return tuple(children.values())
+    return children if list(children) == sorted(children) else collections.OrderedDict(children)
+
+
+def save(directory: Path, run: int, policy: SavedPolicy) -> None:
+    spec, probe = policy.spec, policy.probe
+    stats = {name: moments._asdict() for name, moments in policy.weights.stats.items()}
+    tree = {"params": policy.weights.params, "stats": stats}
+    if probe:
+        tree["probe"] = {"q": probe.q, "observations": {str(i): x for i, x in enumerate(probe.observations)}}
+    arrays = traverse_util.flatten_dict(tree)
+    about = {
+        "format": migrations.FORMAT,
+        "agent": policy.agent,
+        "observation": spec.leaves,
+        "paths": _leaf_paths(spec),
+        "bounds": spec.bounds,
+        "num_actions": spec.num_actions,
+        "frame_stack": spec.frame_stack,
+        "probed_on": probe and probe.platform,
+        "arrays": list(arrays),
+    }
+    content = io.BytesIO()
+    np.savez(content, about=json.dumps(about), **{"/".join(map(str, path)): x for path, x in arrays.items()})
+    for path in reversed(_paths(directory, run)):
+        _write(path, content.getvalue())
+
+
+def _spec(about: dict[str, Any]) -> Spec:
+    leaves = tuple(Leaf(tuple(shape), *rest) for shape, *rest in about["observation"])
+    return Spec(
+        leaves,
+        about["num_actions"],
+        frame_stack=about["frame_stack"],
+        structure=jax.tree.structure(_skeleton(about["paths"])) if about["paths"] else None,
+        bounds=tuple(map(tuple, about["bounds"])),
+    )
+
+
+def load(directory: Path, manifest: Manifest, run: int) -> SavedPolicy:
+    manifest.check_number(run, directory)
+    path, stored = _source(directory, run), manifest.runs[run]
+    if path is None and stored.status == "pending":
+        raise InputError(f"run {run} has no policy yet in {directory}.")
+    if path is None:
+        advice = "Train it again with the same command, which restores it from its last checkpoint."
+        raise InputError(f"{_paths(directory, run)[0]} is missing or damaged. {advice}")
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            about = migrations.policy(
+                json.loads(file["about"].item()), manifest.settings[stored.setting].values["agent"]
+            )
+            tree = traverse_util.unflatten_dict({tuple(p): file["/".join(map(str, p))] for p in about["arrays"]})
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is damaged ({error}). Delete it, and the record's copy is used.") from error
+    weights = Weights(tree["params"], {name: Moments(**moments) for name, moments in tree.get("stats", {}).items()})
+    probe = None
+    if "probe" in tree:
+        probe = Probe(list(tree["probe"]["observations"].values()), tree["probe"]["q"], about["probed_on"])
+    return SavedPolicy(about["agent"], _spec(about), weights, probe, about.get("possible_agent"))

@@ -1,0 +1,66 @@
+"""metrics.csv and summary.csv. People edit them, so they are only ever written, from the manifest and the journals."""
+
+import csv
+import io
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxdqn.store.files import read_if_there, replacing
+from jaxdqn.store.journal import METRICS, History, Row
+from jaxdqn.store.manifest import Manifest, TableStamp
+from jaxdqn.store.text import cell
+
+SUMMARY = "summary.csv"
+
+
+def _csv(lines: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(cell, line) for line in lines)
+    return text.getvalue().encode()
+
+
+def _summary(manifest: Manifest) -> bytes:
+    rows = [manifest.summary(run) for run in range(len(manifest.runs))]
+    return _csv([rows[0], *map(dict.values, rows)])
+
+
+def _header(manifest: Manifest) -> bytes:
+    return _csv([[*manifest.identity(0), "step", *manifest.columns]])
+
+
+def metric_lines(manifest: Manifest, rows: Iterable[Row]) -> bytes:
+    names = ["step", *manifest.columns]
+    return _csv([*manifest.identity(row["run"]).values(), *map(row.get, names)] for row in rows)
+
+
+def _is_stamped(content: bytes, manifest: Manifest) -> bool:
+    start = content[: manifest.table.size]
+    return start.startswith(_header(manifest)) and zlib.crc32(start) == manifest.table.crc
+
+
+def _replace(path: Path, content: bytes) -> None:
+    with replacing(path, binary=True) as file:
+        file.write(content)
+
+
+def write_summary(directory: Path, manifest: Manifest) -> None:
+    _replace(directory / SUMMARY, _summary(manifest))
+
+
+def write_metrics(directory: Path, manifest: Manifest) -> TableStamp:
+    """Sorted by run and step. What the stamp vouches for is kept, so adding runs does not redo the old ones."""
+    old, stamp = read_if_there(directory / METRICS), manifest.table
+    start, first = (old[: stamp.size], stamp.runs) if _is_stamped(old, manifest) else (_header(manifest), 0)
+    history = History(directory, manifest, range(first, len(manifest.runs)))
+    content = start + metric_lines(manifest, (row for rows in history.rows.values() for row in rows))
+    if content != old:
+        _replace(directory / METRICS, content)
+    return TableStamp(runs=len(manifest.runs), size=len(content), crc=zlib.crc32(content))
+
+
+def are_current(directory: Path, manifest: Manifest) -> bool:
+    metrics, stamp = read_if_there(directory / METRICS), manifest.table
+    is_whole = (stamp.runs, stamp.size) == (len(manifest.runs), len(metrics)) and _is_stamped(metrics, manifest)
+    return is_whole and read_if_there(directory / SUMMARY) == _summary(manifest)

@@ -1,0 +1,95 @@
+"""Directories that earlier releases stored. They are never regenerated."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxdqn
+from jaxdqn.store import checkpoints, migrations
+from tests.helpers import RESAVED, ROOT, snapshot
+
+FIXTURES = ROOT / "tests" / "fixtures"
+STORED = ["format-1", *(f"0.2.0/{name}" for name in ("inline", "frames", "packed", "pqn", "host"))]
+
+
+def resume(out, **options):
+    seen = []
+    result = jaxdqn.run(Path(out, "config.toml"), out=out, callbacks=[seen.extend], quiet=True, **options)
+    return result, seen
+
+
+def assert_opens_whole(name, out):
+    expected, before = json.loads((FIXTURES / name / "expected.json").read_text()), snapshot(out)
+    q = jaxdqn.load_policy(out).q(expected["observations"])
+    np.testing.assert_allclose(q, expected["q"], rtol=1e-4, atol=1e-5)
+    table = pd.read_csv(FIXTURES / name / "run/metrics.csv")
+    pd.testing.assert_frame_equal(jaxdqn.load_result(out).metrics, table, rtol=1e-12)
+    assert snapshot(out) == before
+
+    result, seen = resume(out)
+    assert seen[0]["step"] == table.step.max() and set(result.summary.status) == {"finished"}
+    assert "upgrade" in result.manifest.history[-1]["notes"][0]
+    np.testing.assert_allclose(result.metrics.query(f"step <= {table.step.max()}").loss, table.loss)
+    if "loss" in expected:  # what that release went on to log
+        np.testing.assert_allclose(result.metrics.loss, expected["loss"], rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_directory_opens_whole_and_resumes(name):
+    assert_opens_whole(name, shutil.copytree(FIXTURES / name / "run", "out"))
+
+
+def test_checkpoints_written_under_brackets_resume():
+    assert_opens_whole("0.2.0/brackets", shutil.copytree(FIXTURES / "0.2.0/brackets/run", "a [b]/run"))
+
+
+def test_checkpoints_written_under_a_backslash_resume():
+    outside = snapshot(shutil.copytree(FIXTURES / "0.2.0/backslash/outside", "a/b"))
+    assert_opens_whole("0.2.0/backslash", shutil.copytree(FIXTURES / "0.2.0/backslash/run", "a\\b"))
+    assert snapshot("a") == outside
+
+
+@pytest.mark.parametrize("name", RESAVED)
+def test_an_old_table_that_a_spreadsheet_saved_gives_the_same_rows(name):
+    table = Path(shutil.copytree(FIXTURES / "0.2.0/inline/run", "out"), "metrics.csv")
+    clean = jaxdqn.load_result("out").metrics
+    table.write_bytes(RESAVED[name](table.read_text()))
+    assert jaxdqn.load_result("out").metrics.equals(clean)
+
+
+def test_an_old_table_that_is_unclear_is_refused_untouched_and_a_clear_one_is_kept():
+    table = Path(shutil.copytree(FIXTURES / "0.2.0/inline/run", "out"), "metrics.csv")
+    Path("out/.lock").touch()
+    text = table.read_text()
+    table.write_text(text.replace(",160,", ",16O,", 1))
+    before = snapshot("out")
+    with pytest.raises(jaxdqn.InputError, match="line 2: step is '16O'"):
+        resume("out")
+    assert snapshot("out") == before
+    table.write_bytes(RESAVED["decimal commas"](text))
+    os.remove("out/policies/1.npz")
+    resume("out")
+    assert set(text.splitlines()) < set(table.read_text().splitlines())
+    assert Path("out/record/imported-1.csv").read_bytes() == RESAVED["decimal commas"](text)
+
+
+def test_a_renamed_field_is_found_under_its_old_name(monkeypatch):
+    out = Path(shutil.copytree(FIXTURES / "0.2.0/inline/run", "out"))
+    monkeypatch.setitem(migrations.RENAMED_ARRAYS, "agent-memory", "agent-replay")
+    monkeypatch.setitem(migrations.RENAMED_ARRAYS, "episode", "never")
+    monkeypatch.setitem(migrations.RENAMED_ARRAYS, "ob", "never")
+    saved = checkpoints.Catalog(out).survey([1])[1]
+    arrays = checkpoints.read_runs(out, saved, {1})[1]
+    assert arrays.keys() == saved.layout.keys() >= {"agent-replay-rows", "obs", "episode_return"}
+
+
+def test_a_newer_format_asks_for_an_upgrade():
+    manifest = Path(shutil.copytree(FIXTURES / "format-1/run", "out"), "manifest.json")
+    manifest.write_text(manifest.read_text().replace('"format": 1', f'"format": {migrations.FORMAT + 1}'))
+    with pytest.raises(jaxdqn.InputError, match="Upgrade jaxdqn"):
+        jaxdqn.load_policy("out")
