@@ -6,7 +6,7 @@ import pytest
 from jaxdqn.networks import MLP, Implicit, Scalar, inputs
 from jaxdqn.networks.heads import NoisyDense, _cosines
 from jaxdqn.networks.qfunction import QFunction, Weights
-from jaxdqn.request.config import make_request
+from jaxdqn.request.request import make_request
 from jaxdqn.spec import Leaf, Spec
 
 SPEC = Spec((Leaf((3,), "float32"),), 4)
