@@ -182,14 +182,15 @@ def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
 @program.command("list")
 def list_choices() -> None:
     """List the presets and the environments."""
-    from jaxdqn.envs.catalog import discrete_ids
+    from jaxdqn.envs.catalog import SOURCES
+    from jaxdqn.envs.suites.gymnax import discrete_ids
     from jaxdqn.request.presets import describe, presets
 
     click.echo("Presets")
     for name, path in presets().items():
         click.echo(f"  {name:22}{describe(path)}")
     click.echo("\nEnvironments (env.id)")
-    for name in [*discrete_ids(), "gymnasium:ID", "package.module:factory"]:
+    for name in [*discrete_ids(), *(f"{prefix}:ID" for prefix in SOURCES), "package.module:factory"]:
         click.echo(f"  {name}")
 
 

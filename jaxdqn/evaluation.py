@@ -54,7 +54,7 @@ def evaluate(
     start = (
         0,
         *env.reset(reset_key),
-        Episodes(jnp.zeros(count), jnp.zeros(count, jnp.int32), jnp.ones(count, bool)),
+        Episodes(jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32), jnp.ones(count, bool)),
     )
     _, state, _, episodes = jax.lax.while_loop(lambda c: (c[0] < max_steps) & c[3].cut.any(), step, start)
     env.close(state)

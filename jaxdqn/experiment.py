@@ -15,7 +15,7 @@ from jaxdqn.driver.signals import exit_for
 from jaxdqn.driver.training import train
 from jaxdqn.envs.config import forget_sources
 from jaxdqn.request.request import Config, Request, make_request
-from jaxdqn.request.sweep import Sweep
+from jaxdqn.request.sweep import Sweep, point_table
 from jaxdqn.runtime import cluster, fingerprint
 from jaxdqn.settings import flatten, to_table
 
@@ -75,6 +75,6 @@ def run(
 
 def _facts(request: Request, path: Path | None) -> dict[str, Any]:
     """What every host must have been asked, and must have installed."""
-    asked = {"seeds": request.seeds, "sweep": to_table(request.points), "out": path and str(path)}
+    asked = {"seeds": request.seeds, "sweep": list(map(point_table, request.points)), "out": path and str(path)}
     hardware = {"devices": [jax.local_device_count(), jax.default_backend()]}
     return flatten(to_table(request.base)) | asked | fingerprint.versions() | hardware

@@ -15,7 +15,7 @@ from jaxdqn.spec import Metrics
 def epsilon_greedy(key: jax.Array, values: Prediction, epsilon: jax.Array | float) -> jax.Array:
     """[N] actions. Each row tosses its own coin, and explores among its legal actions only."""
     rows, actions = values.q.shape
-    coin, draw = jax.random.uniform(key, (2, rows))
+    coin, draw = jax.random.uniform(key, (2, rows), jnp.float32)
     if values.mask is None:
         random = jnp.minimum((draw * actions).astype(jnp.int32), actions - 1)
     else:

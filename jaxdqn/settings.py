@@ -17,11 +17,14 @@ import numpy as np
 import pydantic
 from pydantic import Field
 
+from jaxdqn import literals
 from jaxdqn.errors import InputError, bad_value, suggest, under
 from jaxdqn.naming import is_unnamed, lookup, name_of
 
 TRACED = "traced"
 STATIC = "static"
+EXACT = "exact"
+"""Marks a table whose values go to the user's code, and so must be stored with their types. See `literals`."""
 
 MAX_DEPTH = 32
 """How deeply tables, lists and dotted keys may nest."""
@@ -114,6 +117,19 @@ class _Statics(dict):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, dict) and _are_equal(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _are_equal(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    try:
+        return dict.__eq__(a, b)
+    except (ValueError, TypeError):  # two distinct arrays or tables, somewhere within
+        return False
+
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Part:
@@ -139,7 +155,7 @@ class Part:
     def of(cls, settings: Mapping[str, Any]) -> Self:
         """The defaults, with `settings` made. Keys may be dotted paths."""
         new = object.__new__(cls)
-        new._fill(_defaults(cls), nest(settings))
+        new._fill(_defaults(cls), _read_exact(cls, nest(settings)))
         return new
 
     def _fill(self, values: dict[str, Any], changes: Mapping[str, Any], given: Iterable[str] = ()) -> None:
@@ -173,7 +189,7 @@ class Part:
     def update(self, changes: Mapping[str, Any]) -> Self:
         """A copy with `changes` made. Keys may be dotted paths, as in `{"agent.lr": 1e-3}`."""
         new = object.__new__(type(self))
-        new._fill(dict(vars(self)), nest(changes), self.given())
+        new._fill(dict(vars(self)), _read_exact(type(self), nest(changes)), self.given())
         return new
 
     def replace(self, **changes: Any) -> Self:
@@ -205,7 +221,7 @@ class Part:
         raise AttributeError(f"settings are immutable; use .replace({name}=...)")
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
+        return type(other) is type(self) and _are_equal(vars(other), vars(self))
 
     def __hash__(self) -> int:
         return hash(type(self))
@@ -229,6 +245,14 @@ def _defaults(cls: type[Part]) -> dict[str, Any]:
     return defaults
 
 
+def _read_exact(cls: type, changes: dict[str, Any]) -> dict[str, Any]:
+    for name, field in fields(cls).items():
+        if EXACT in field.types and isinstance(changes.get(name), dict):
+            with under(name):
+                changes[name] = {key: literals.read(value) for key, value in changes[name].items()}
+    return changes
+
+
 def _convert(field: _Field, value: Any, current: Any) -> Any:
     if isinstance(value, jax.core.Tracer):
         return field.family.adopt(value) if field.family else value
@@ -239,7 +263,8 @@ def _convert(field: _Field, value: Any, current: Any) -> Any:
     if isinstance(value, str) and value.lower() == "none" and type(None) in field.types:
         return None
     if isinstance(value, dict) and isinstance(current, dict):
-        value = {**current, **{name: None if isinstance(v, str) and v == "none" else v for name, v in value.items()}}
+        off = {name: None for name, v in value.items() if isinstance(v, str) and v == "none"}
+        value = {**current, **value, **({} if EXACT in field.types else off)}
     if isinstance(value, bool) and field.types & {int, float} and bool not in field.types:
         raise bad_value("", value, "expected a number.")
     try:
@@ -276,15 +301,15 @@ def _build(family: type[Part], value: Any, current: Any, may_be_auto: bool) -> A
     return cls(**nest(changes, kept))
 
 
-def nest(changes: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Turns dotted keys into nested tables, laid over `base`."""
+def nest(changes: Mapping[str, Any], base: Mapping[str, Any] | None = None, within: str = "") -> dict[str, Any]:
+    """Turns dotted keys into nested tables, laid over `base`. A table given as an option keeps its keys as they are."""
     nested = dict(base or {})
     for path in sorted(changes, key=lambda path: str(path).count(".")):
         name, _, rest = str(path).partition(".")
         value = {rest: changes[path]} if rest else changes[path]
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and (rest or within != "options"):
             old = nested.get(name, {})
-            value = nest(value, old if isinstance(old, Mapping) else {"kind": old})
+            value = nest(value, old if isinstance(old, Mapping) else {"kind": old}, name)
         nested[name] = value
     return nested
 
@@ -310,21 +335,29 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turns nested tables into dotted keys."""
     flat = {}
     for name, value in table.items():
-        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value})
+        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value})
     return flat
 
 
-def to_table(value: Any, only_given: bool = False) -> Any:
-    """`value` as plain TOML or JSON data, which `update` reads back. `only_given` leaves defaults out."""
+def to_table(value: Any, only_given: bool = False, exact: bool = True) -> Any:
+    """`value` as plain TOML or JSON data, which `update` reads back. `only_given` leaves defaults out.
+
+    Without `exact`, options lose their types, as they do in a directory's name and in format 1.
+    """
     if isinstance(value, Part):
-        kind = {"kind": value.kind or name_of(type(value))} if value.kinds else {}
-        return {**kind, **to_table(value.given() if only_given else vars(value), only_given)}
+        table: dict[str, Any] = {"kind": value.kind or name_of(type(value))} if value.kinds else {}
+        for name, item in (value.given() if only_given else vars(value)).items():
+            is_exact = exact and EXACT in fields(type(value))[name].types
+            table[name] = (
+                {k: literals.write(v) for k, v in item.items()} if is_exact else to_table(item, only_given, exact)
+            )
+        return table
     if isinstance(value, Auto):
         return {"kind": "auto", **to_table(value.changes)}
     if isinstance(value, Fixed):
         return to_table(value.value)
     if isinstance(value, Mapping):
-        return {name: to_table(item, only_given) for name, item in value.items()}
+        return {name: to_table(item, only_given, exact) for name, item in value.items()}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return value.tolist()
     if isinstance(value, list | tuple):

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdqn.actions import Actions, is_joint, joint_mask
+
 PyTree = Any
 Metrics = dict[str, jax.Array]
 
 ACTION_MASK = "action_mask"
-"""A dictionary observation with this key marks the legal actions: [A], true where legal."""
+"""A dictionary observation with this key marks the legal actions: [A], or one flag for each choice of each part."""
 
 
 class Leaf(NamedTuple):
@@ -21,7 +23,11 @@ class Leaf(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str
-    categories: int = 0  # above 0 for the index of a discrete state, which networks see one-hot
+    categories: int = 0  # above 0 where each entry is an index, which networks see one-hot
+    start: int = 0  # the first of those indexes
+    top: int = 0  # above 0, networks see the entries divided by this
+    trailing: int = 0  # above 0 for a screen that comes as [..., H, W, trailing], with further channels in front
+    is_text: bool = False  # it comes as a string, which `words.encode` turns into this array
 
     @property
     def size(self) -> int:
@@ -30,6 +36,13 @@ class Leaf(NamedTuple):
     @property
     def is_image(self) -> bool:
         return len(self.shape) == 3
+
+    def arrange(self, x: jax.Array) -> jax.Array:
+        """[B, *shape], from the entries [B, ...] in the order that the environment gives them."""
+        x = x.astype(self.dtype)
+        if self.trailing:
+            x = jnp.moveaxis(x.reshape(len(x), -1, *self.shape[:2], self.trailing), 1, 3)
+        return x.reshape(len(x), *self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +56,7 @@ class Spec:
     time_limit: int = 1  # no episode is truncated in fewer steps than this
     structure: Any = jax.tree.structure(0)  # of an observation
     bounds: tuple[tuple[float, float], ...] = ()  # declared (low, high) of each entry, if a frame is one vector
+    actions: Actions | None = None  # how the environment takes them, unless as the index itself
 
     @property
     def frame_leaves(self) -> tuple[Leaf, ...]:
@@ -54,8 +68,47 @@ class Spec:
         obs = self.structure.unflatten(self.leaves)
         return isinstance(obs, Mapping) and ACTION_MASK in obs
 
+    @property
+    def paths(self) -> list[tuple[Any, ...]]:
+        """The keys, positions and attributes that lead to each leaf."""
+        return paths_of(self.structure)
+
+    @property
+    def action_parts(self) -> Actions:
+        return self.actions or Actions.of_sizes(self.num_actions, is_scalar=True)
+
+    def decode(self, index: jax.Array) -> PyTree:
+        """Indexes [B], as the environment takes its actions."""
+        return self.action_parts.decode(index)
+
+    def check_mask(self) -> None:
+        if self.has_mask:
+            pairs = zip(self.paths, self.frame_leaves, strict=True)
+            is_joint([leaf.shape for path, leaf in pairs if path[0] == ACTION_MASK], self.action_parts.sizes)
+
+    def legal(self, obs: PyTree) -> jax.Array | None:
+        """[B, A] the actions that the newest frame of `obs` allows, if it says."""
+        if not (isinstance(obs, Mapping) and ACTION_MASK in obs):
+            return None
+        masks = [x[..., -(x.shape[-1] // self.frame_stack) :] for x in jax.tree.leaves(obs[ACTION_MASK])]
+        return joint_mask(masks, self.action_parts.sizes)
+
+    def arrange(self, arrays: Sequence[jax.Array]) -> PyTree:
+        """Observations, from their leaves [B, ...] as the environment gives them."""
+        return self.structure.unflatten([leaf.arrange(x) for leaf, x in zip(self.leaves, arrays, strict=True)])
+
     def zeros(self, *batch: int) -> PyTree:
         return self.structure.unflatten([jnp.zeros(batch + x.shape, np.dtype(x.dtype)) for x in self.leaves])
+
+
+def labels_of(path: Sequence[Any]) -> tuple[Any, ...]:
+    """A path in one of JAX's trees, as plain keys, positions and attribute names."""
+    return tuple(getattr(entry, entry.__match_args__[0]) for entry in path)
+
+
+def paths_of(structure: Any) -> list[tuple[Any, ...]]:
+    tree = structure.unflatten(range(structure.num_leaves))
+    return [labels_of(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def bounds_of(space: Any, leaves: Sequence[Leaf]) -> tuple[tuple[float, float], ...]:

@@ -11,6 +11,7 @@ from jaxdqn.envs import Env
 from jaxdqn.errors import bad_value, under
 from jaxdqn.evaluation import Episodes, Evaluation, evaluate
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.precision import in_32_bits, narrowed
 from jaxdqn.settings import Automatic, Part, Steps, in_steps
 from jaxdqn.spec import Metrics, PyTree, Transition
 
@@ -53,6 +54,7 @@ class Trainer(Part):
         with under("env"):
             env = self.env.resolve()
             spec = env.build().spec
+            env.build(self.eval.episodes)
         with under("agent"):
             agent = self.agent.resolve(spec, horizon)
         evaluation = self.eval.replace(every_steps=in_steps(self.eval.every_steps, horizon))
@@ -85,22 +87,32 @@ class Trainer(Part):
     def step(self, state: TrainState, iteration: int | jax.Array) -> tuple[TrainState, Metrics]:
         """Iteration number `iteration`, counted from 0: a body for `jax.lax.scan`.
 
-        The metrics are scalars. `episode_return` and `episode_length` are means over the `episodes`
-        that ended in this iteration, and NaN if none did.
+        The metrics are scalars. `episode_return`, `episode_length` and the environment's episode metrics are
+        means over the `episodes` that ended in this iteration, and NaN if none did.
         """
         loop = Loop(self.resolve())
         since_start = jnp.asarray(iteration) + loop.warmup
         state, played = loop.collect(state, since_start)
         state, learned = loop.learn(state, since_start)
-        return state, played | learned | {name: played[name] / played["episodes"] for name in PER_EPISODE}
+        ended = played["episodes"]
+        return state, learned | {column(name): x / ended if is_per_episode(name) else x for name, x in played.items()}
 
     def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
         """The `returns` and `lengths` of `eval.episodes` greedy episodes."""
         return Loop(self.resolve()).evaluate(state, key)
 
 
-PER_EPISODE = ("episode_return", "episode_length")
-"""The metrics that `Loop` gives as sums over `episodes`."""
+_ENDED = "#ended/"
+
+
+def is_per_episode(metric: str) -> bool:
+    """Whether `Loop` gives it as a sum over `episodes`."""
+    return metric in ("episode_return", "episode_length") or metric.startswith(_ENDED)
+
+
+def column(metric: str) -> str:
+    """What users call one of `Loop`'s metrics."""
+    return metric.removeprefix(_ENDED)
 
 
 def _key(seed: jax.Array, stream: Any, clock: Any = 0) -> jax.Array:
@@ -111,7 +123,7 @@ class Loop:
     """The pure functions of a resolved `Trainer`. Iterations count from the first one of the warm-up."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.agent = trainer, trainer.agent
+        self.trainer, self.agent = trainer, narrowed(trainer.agent)
         self.env = trainer.env.build()
         self.spec = self.env.spec
         self.steps_per_iteration = self.spec.num_envs * self.agent.rollout_steps
@@ -123,8 +135,8 @@ class Loop:
             seed = jax.random.key_data(seed)
         elif jnp.ndim(seed) == 0:
             seed = jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
-        agent = self.agent.init(self.spec, _key(seed, _WEIGHTS), weights)
-        zeros = jnp.zeros(self.spec.num_envs)
+        agent = in_32_bits(self.agent.init)(self.spec, _key(seed, _WEIGHTS), weights)
+        zeros = jnp.zeros(self.spec.num_envs, jnp.float32)
         return TrainState(seed, agent, *self.env.reset(_key(seed, _RESET)), zeros, jnp.zeros_like(zeros, jnp.int32))
 
     def restart(self, state: TrainState, iteration: jax.Array) -> TrainState:
@@ -132,22 +144,24 @@ class Loop:
         tick = iteration * self.agent.rollout_steps
         env, obs = self.env.reset(_key(state.seed, _RESET, tick))
         zeros = map(jnp.zeros_like, (state.episode_return, state.episode_length))
-        return TrainState(state.seed, self.agent.cut(self.spec, state.agent, tick), env, obs, *zeros)
+        return TrainState(state.seed, in_32_bits(self.agent.cut)(self.spec, state.agent, tick), env, obs, *zeros)
 
     def _advance(self, state: TrainState, tick: jax.Array) -> tuple[TrainState, Metrics]:
         """One step of every environment."""
         act_key, env_key = jax.vmap(_key, (None, 0, None))(state.seed, jnp.array([_ACT, _ENV]), tick)
-        agent, action = self.agent.act(self.spec, state.agent, state.obs, act_key, tick)
+        agent, action = in_32_bits(self.agent.act)(self.spec, state.agent, state.obs, act_key, tick)
         env, step = self.env.step(env_key, state.env, action)
         transition = Transition(state.obs, action, step.reward, step.terminated, step.truncated, step.final_obs)
-        agent = self.agent.observe(self.spec, agent, transition, tick)
+        agent = in_32_bits(self.agent.observe)(self.spec, agent, transition, tick)
 
         so_far = state.episode_return + step.reward, state.episode_length + 1
-        ended = jnp.where(step.done, jnp.stack([jnp.ones_like(step.reward), *so_far]), 0).sum(axis=1)
+        at_end = {"episodes": jnp.ones_like(step.reward), "episode_return": so_far[0], "episode_length": so_far[1]}
+        at_end |= {f"{_ENDED}env/{name}": x.reshape(len(x), -1).mean(1) for name, x in step.episode_metrics.items()}
+        sums = jnp.where(step.done, jnp.stack(list(at_end.values()), dtype=jnp.float32), 0).sum(axis=1)
         metrics = {
             f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps for k, v in step.metrics.items()
         }
-        metrics |= zip(("episodes", *PER_EPISODE), ended, strict=True)
+        metrics |= zip(at_end, sums, strict=True)
         return TrainState(state.seed, agent, env, step.obs, *(jnp.where(step.done, 0, x) for x in so_far)), metrics
 
     def collect(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
@@ -161,15 +175,18 @@ class Loop:
     def learn(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
         tick = (iteration + 1) * self.agent.rollout_steps
         updates = (iteration - self.warmup) * self.agent.updates()
-        agent, metrics = self.agent.learn(self.spec, state.agent, _key(state.seed, _LEARN, iteration), tick, updates)
+        agent, metrics = in_32_bits(self.agent.learn)(
+            self.spec, state.agent, _key(state.seed, _LEARN, iteration), tick, updates
+        )
         return state._replace(agent=agent), metrics
 
     def trainers_step(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
         """A subclass's `Trainer.step`, in place of `collect` and `learn`: on this clock, and with sums for means."""
         state, metrics = self.trainer.step(state, iteration - self.warmup)
-        ended = metrics["episodes"]
-        sums = {name: jnp.where(ended > 0, metrics[name] * ended, 0) for name in PER_EPISODE}
-        return state, {name: jnp.mean(value, dtype=jnp.float32) for name, value in (metrics | sums).items()}
+        metrics, ended = dict(metrics), metrics["episodes"]
+        for name in filter(is_per_episode, jax.eval_shape(self.collect, state, iteration)[1]):
+            metrics[name] = jnp.where(ended > 0, metrics.pop(column(name)) * ended, 0)
+        return state, {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
 
     def policy(self, state: TrainState) -> Weights:
         online = state.agent.online

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxdqn.admission.code import check_code
 from jaxdqn.admission.origins import check_origins
-from jaxdqn.admission.reconcile import Mismatch, rebuild, register
+from jaxdqn.admission.reconcile import Mismatch, kept_defaults, rebuild, register
 from jaxdqn.errors import InputError
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
@@ -62,6 +62,7 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
         old, lost = rebuild(base, request, manifest.settings[0])
         programs |= {} if lost else {0: traced.of(old)}
     notes = check_code(manifest, programs, allow_code_change)
+    notes += [f"kept {k} = {v!r}, its default when it began" for k, v in kept_defaults(request, manifest).items()]
 
     by_run = {run: programs[manifest.runs[run.number].setting] for run in runs}
     check_origins(manifest, by_run)
@@ -70,7 +71,10 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
 
 def _default_paths(request: Request) -> tuple[list[Path], Path]:
     """The directories named after these settings, oldest first, and the next such name."""
-    identity = digest(to_table(request.base) | {"swept": sorted(request.keys)}, ignore=request.keys)
+    # A setting that a release adds is left out at its default, so that the names of older directories still hold.
+    added = ["env.encoding"] if request.base.env.encoding == "auto" else []
+    table = to_table(request.base, exact=False) | {"swept": sorted(request.keys)}
+    identity = digest(table, ignore=[*request.keys, *added])
     stem = f"{request.name}-{identity[:8]}"
     suffixes = {path: path.name.removeprefix(stem).lstrip("-") or "1" for path in Path("runs").glob(f"{stem}*")}
     numbers = {path: int(suffix) for path, suffix in suffixes.items() if suffix.isdecimal()}

@@ -1,6 +1,7 @@
 """Edited code counts as a changed setting."""
 
 import functools
+import sys
 
 from jaxdqn.admission.reconcile import Mismatch
 from jaxdqn.runtime import fingerprint
@@ -9,13 +10,22 @@ from jaxdqn.store.manifest import Code, Manifest
 
 
 def code_of(program: Program) -> Code:
-    env = program.settings.env
-    host_code = fingerprint.of_source(env.source().code()) if env.on_host else ""
+    behaviour = program.source.behaviour()
     return Code(
-        program=fingerprint.of_program(*program.jaxprs, host_code),
-        source=fingerprint.of_source(program.settings) + host_code,
+        program=fingerprint.of_program(*program.jaxprs, behaviour.whole),
+        source=fingerprint.of_source(program.settings)
+        + (fingerprint.of_source(behaviour.code) if behaviour.code else ""),
         runtime=fingerprint.runtime(),
+        environment=behaviour.own,
+        python=sys.implementation.cache_tag,
     )
+
+
+def _is_edited(old: Code, new: Code) -> bool:
+    """By the finest evidence that the two have in common."""
+    if (old.runtime, old.python) == (new.runtime, new.python):
+        return old.program != new.program
+    return old.source != new.source or (old.python == new.python and old.environment != new.environment)
 
 
 def check_code(manifest: Manifest, programs: dict[int, Program], allow_change: bool) -> list[str]:
@@ -27,8 +37,7 @@ def check_code(manifest: Manifest, programs: dict[int, Program], allow_change: b
     for index, program in programs.items():
         stored, new = manifest.settings[index], fingerprinted(program)
         old = before.get(stored.code or program.key, new)
-        is_upgrade = old.runtime != new.runtime
-        is_edited = old.source != new.source if is_upgrade else old.program != new.program
+        is_edited = _is_edited(old, new)
         if is_edited and not allow_change:
             raise Mismatch(
                 "was trained with different code: the loss, network, optimiser or environment has been edited. "
@@ -36,7 +45,7 @@ def check_code(manifest: Manifest, programs: dict[int, Program], allow_change: b
             )
         if is_edited:
             notes.append("went on with changed code")
-        if is_upgrade:
+        if old.runtime != new.runtime:
             notes.append(f"went on after an upgrade from {old.runtime}")
         stored.code, manifest.code[program.key] = program.key, new
     return list(dict.fromkeys(notes))

@@ -5,7 +5,7 @@ from typing import Any
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import FREE_KEYS
 from jaxdqn.request.sweep import to_sweep
-from jaxdqn.settings import Part, to_table
+from jaxdqn.settings import Auto, Part, flatten, is_under, nest, to_table
 from jaxdqn.store.manifest import Manifest
 
 _ABSENT = "<absent>"
@@ -17,7 +17,11 @@ def _agreed(asked: Any, resolved: list[Any]) -> Any:
         return resolved[0]
     table = to_table(asked)
     if isinstance(table, dict) and all(isinstance(v, dict) and v.get("kind") == table.get("kind") for v in resolved):
-        own = vars(asked) if isinstance(asked, Part) else table
+        own = (
+            {k: v if isinstance(v, Part | Auto) else table[k] for k, v in vars(asked).items()}
+            if isinstance(asked, Part)
+            else table
+        )
         merged = {
             name: _agreed(own.get(name, _ABSENT), [v.get(name) for v in resolved]) for name in table | resolved[0]
         }
@@ -29,7 +33,7 @@ def _agreed(asked: Any, resolved: list[Any]) -> Any:
 def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
     """The contents of `config.toml`."""
     table = _agreed(base, [setting.values for setting in manifest.settings])
-    table = table | {key: to_table(getattr(base, key)) for key in FREE_KEYS}
+    table = nest({key: value for key, value in flatten(to_table(base)).items() if is_under(key, FREE_KEYS)}, table)
     table["seeds"] = list(dict.fromkeys(run.seed for run in manifest.runs))
     if manifest.keys:
         table["sweep"] = to_sweep([setting.point for setting in manifest.settings])

@@ -8,9 +8,9 @@ from jaxdqn.naming import UNNAMED
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import deciding, digest
 from jaxdqn.request.request import Request, Run
-from jaxdqn.request.sweep import Point
+from jaxdqn.request.sweep import Point, point_table
 from jaxdqn.runtime import fingerprint
-from jaxdqn.settings import to_table
+from jaxdqn.settings import flatten, is_under, to_table
 from jaxdqn.store.manifest import Manifest, StoredPoint, StoredRun
 from jaxdqn.store.text import label
 
@@ -44,14 +44,14 @@ def rebuild(base: Experiment, request: Request, stored: StoredPoint) -> tuple[Ex
     for key, value in list(point.items()):
         if UNNAMED in json.dumps(value):
             offered = [p[key] for p in request.points if key in p]
-            same = [item for item in offered if to_table(item) == value]
+            same = [item for item in offered if value in (point_table({key: item})[key], to_table(item, exact=False))]
             point[key] = (same or offered)[0]
             lost += [] if same else [key]
     return base.update(point).resolve(), lost
 
 
 def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> None:
-    old, new = (deciding(table, ignore) for table in (stored.values, to_table(rebuilt)))
+    old, new = (deciding(table, ignore) for table in (stored.values, to_table(rebuilt, exact=stored.is_exact)))
     # A key that only one side has either follows a change of kind, or came with a later release.
     own = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
     changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(own)
@@ -92,7 +92,7 @@ def _resolve(base: Experiment, request: Request, ignore: list[str]) -> dict[str,
     wanted: dict[str, _Wanted] = {}
     for point in request.points:
         resolved = base.update(point).resolve()
-        stored = _describe(to_table(point), to_table(resolved), request.keys)
+        stored = _describe(point_table(point), to_table(resolved), request.keys)
         stored.identity = digest(stored.values, ignore)
         if wanted.setdefault(stored.identity, _Wanted(resolved, stored)).settings != resolved:
             raise InputError(f"two different Python objects are both recorded as {stored.labels}. Name them.", "sweep")
@@ -113,6 +113,7 @@ def _check_stored(
     tables = [digest(to_table(base, only_given), ignore) for only_given in (False, True)]
     checked = digest({"tables": tables, "swept": request.keys, "runtime": fingerprint.runtime()})
     is_unchanged, manifest.checked = manifest.checked == checked, checked
+    has_inexact = not all(stored.is_exact for stored in manifest.settings)
     if is_unchanged:
         known = {stored.identity for stored in manifest.settings}
         new_points = {repr(new.stored.point) for identity, new in wanted.items() if identity not in known}
@@ -121,11 +122,20 @@ def _check_stored(
         witnesses = [first, *(stored for stored in others if new_points and repr(stored.point) in new_points)]
         if all(w.identity in wanted or w.identity == _recheck(base, request, w, ignore) for w in witnesses):
             return
+    loosely = {
+        digest(to_table(new.settings, exact=False), ignore): new.stored for new in wanted.values() if has_inexact
+    }
     for index, stored in enumerate(manifest.settings):
         identity = digest(stored.values, ignore)
+        if not stored.is_exact and identity in loosely:
+            exact = loosely[identity]
+            values = exact.values | {"steps": stored.values["steps"]}
+            manifest.settings[index] = exact.model_copy(update={"code": stored.code, "values": values})
+            continue
         identity = identity if identity in wanted else _recheck(base, request, stored, ignore)
         described = _describe(stored.point, stored.values, request.keys)
-        manifest.settings[index] = described.model_copy(update={"code": stored.code, "identity": identity})
+        kept = {"code": stored.code, "is_exact": stored.is_exact, "identity": identity}
+        manifest.settings[index] = described.model_copy(update=kept)
 
 
 def _check_schedule(settings: Experiment) -> None:
@@ -134,9 +144,15 @@ def _check_schedule(settings: Experiment) -> None:
         raise bad_value("steps", settings.steps, f"{reason} before the end. Raise agent.lr_schedule.steps too.")
 
 
+def kept_defaults(request: Request, manifest: Manifest) -> dict[str, Any]:
+    """The directory's older defaults, for the settings that the request leaves alone."""
+    asked = [*flatten(to_table(request.base, only_given=True)), *request.keys]
+    return {key: value for key, value in manifest.kept.items() if not is_under(key, asked)}
+
+
 def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run]]:
     """Adds the request's new runs to `manifest`. Returns the base settings and the requested runs."""
-    base, keys = request.base, request.keys
+    base, keys = request.base.update(kept_defaults(request, manifest)), request.keys
     if missing := [key for key in manifest.keys if key not in keys]:
         raise Mismatch(f"holds a sweep over {', '.join(missing)}, which is not swept now. Use another --out.")
     ignore = [] if "steps" in keys else ["steps"]

@@ -12,10 +12,13 @@ import pandas as pd
 
 from jaxdqn.analysis.policies import Overrides, open_policy
 from jaxdqn.envs import Env
-from jaxdqn.envs.render import renderer
+from jaxdqn.envs.catalog import prefix_of
+from jaxdqn.envs.render import picture, renderer
+from jaxdqn.envs.wrappers import inner_state
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.evaluation import Episodes, Evaluation, evaluate
 from jaxdqn.explorers import epsilon_greedy
+from jaxdqn.naming import is_unnamed
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.policy import Policy
 from jaxdqn.settings import flatten, is_under, nest
@@ -26,12 +29,16 @@ from jaxdqn.store.manifest import Manifest, read_manifest
 def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> Env:
     stored, changes = manifest.settings[manifest.runs[run].setting].values["env"], nest(overrides or {}).get("env", {})
     with under("env"):
-        env = Env().update(nest(changes, stored))
-        if env.on_host != Env(id=stored["id"]).on_host:  # gymnax and Gymnasium share no parameters or options
-            env = Env().update(nest(changes, stored | {"params": {}, "options": {}}))
-        env = env.resolve()
+        if (
+            isinstance(changes.get("id"), str)
+            and not is_unnamed(stored["id"])
+            and prefix_of(changes["id"]) != prefix_of(stored["id"])
+        ):
+            stored = stored | {"params": {}, "options": {}, "workers": 0}  # another suite has others
+        env = Env.of(nest(changes, stored)).resolve()
         spec, trained = env.build(1).spec, policy.q_function.spec
-        if (spec.leaves, spec.num_actions) != (trained.leaves, trained.num_actions):
+        has_same_keys = trained.structure is None or spec.paths == trained.paths
+        if (spec.leaves, spec.num_actions) != (trained.leaves, trained.num_actions) or not has_same_keys:
             raise InputError("has other observations or actions than the policy was trained on.")
     return env
 
@@ -114,28 +121,38 @@ def play(
     manifest = read_manifest(directory)
     policy = open_policy(Path(directory).expanduser(), manifest, run, overrides, allow_code_change)
     settings = _environment(manifest, run, overrides, policy)
-    env = settings.build(1)
-    render = renderer(str(settings.id), env.spec)
+    env = settings.build(1, filming=True)
 
     @jax.jit
     def step(key: jax.Array, state: Any, obs: Any) -> Any:
         act_key, env_key = jax.random.split(key)
-        return env.step(env_key, state, epsilon_greedy(act_key, policy.predict(obs), epsilon))
+        action = epsilon_greedy(act_key, policy.q_function(policy.weights, obs), epsilon)
+        return env.step(env_key, state, action.astype(np.int32))
 
     keys = jax.random.split(jax.random.key(seed))
     state, obs = jax.jit(env.reset)(keys[0])
-    seen, total = [jax.device_get(obs)], 0.0
+    states, seen, total = [state], [obs], 0.0
     for time in range(max_steps):
         state, result = step(jax.random.fold_in(keys[1], time), state, obs)
         obs, total = result.obs, total + result.reward.item()
-        seen.append(jax.device_get(result.final_obs))
+        states.append(state)
+        seen.append(result.final_obs)
         if result.done.item():
             break
+    own_pictures = settings.source().film([inner_state(env, state) for state in states])
     env.close(state)
 
-    first, *rest = (render([x[0] for x in jax.tree.leaves(obs)]) for obs in seen)
+    if own_pictures:
+        first, *rest = map(picture, own_pictures)
+    else:
+        render = renderer(str(settings.id), env.spec)
+        first, *rest = (render([np.asarray(x)[0] for x in jax.tree.leaves(obs)]) for obs in seen)
     path = Path(out).expanduser() if out else Path(directory).expanduser() / "figures" / f"run-{run}.gif"
     path.parent.mkdir(parents=True, exist_ok=True)
-    milliseconds = 100 if "MinAtar" in str(settings.id) else 30 * min(settings.frame_skip, 2)
+    moves_by_cells = any(x.is_image and x.shape[0] < 36 for x in env.spec.leaves) or prefix_of(settings.id) in (
+        "craftax",
+        "jumanji",
+    )
+    milliseconds = 100 if moves_by_cells else 30 * min(settings.frame_skip, 2)
     first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
     return path, total

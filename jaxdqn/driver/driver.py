@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,9 +84,9 @@ class Driver:
                     self.directory.finish()
 
     def _round(self, waves: list[Wave], pool: ThreadPoolExecutor) -> None:
-        on_host = any(wave.program.settings.env.on_host for wave in waves)
-        try:
+        with ExitStack() as stack:
             for wave in waves:
+                stack.callback(wave.close)
                 wave.begin(self.path, self.sources)
             self.display.start_clock()
             saved_at = time.monotonic()
@@ -93,11 +94,6 @@ class Driver:
                 if self._chunk(waves, pool, save_is_due=time.monotonic() - saved_at >= self.seconds):
                     saved_at = time.monotonic()
                 waves = [wave for wave in waves if not wave.is_done]
-        finally:
-            if on_host:
-                from jaxdqn.envs.host import close_all
-
-                close_all()
 
     def _chunk(self, waves: list[Wave], pool: ThreadPoolExecutor, save_is_due: bool) -> bool:
         """Returns whether every wave was saved."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdqn.admission.origins import origin_of
 from jaxdqn.driver.cadence import Cadence
+from jaxdqn.envs.source import Live
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
 from jaxdqn.runtime.compiled import Compiled, block_of
@@ -20,7 +21,7 @@ from jaxdqn.runtime.tally import COLLECTS, LEARNS
 from jaxdqn.store.checkpoints import Checkpoint, read_runs
 from jaxdqn.store.journal import SINCE, Row
 from jaxdqn.store.manifest import Outcome
-from jaxdqn.trainer import PER_EPISODE
+from jaxdqn.trainer import column, is_per_episode
 
 CHUNK_SECONDS = 0.5
 """How long the host leaves the device alone, and so how soon a signal is answered."""
@@ -34,7 +35,7 @@ class Chunk(NamedTuple):
 
 
 def columns(program: Program) -> list[str]:
-    return list(dict.fromkeys(["updates", *_LEADING, *program.learned, *program.gauges, *program.played]))
+    return list(dict.fromkeys(["updates", *_LEADING, *program.learned, *program.gauges, *map(column, program.played)]))
 
 
 def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, Carry]:
@@ -67,6 +68,7 @@ class Wave:
         self.iteration = self.program.first_iteration
         self._pace = 1.0  # the iterations that fit in a chunk
         self._just_restored = False
+        self._live: list[Live] = []  # each run's environments, where they are outside the loop
         self._finite: Sequence[bool] = []
         self._scores: list[Row] | None = None  # of this iteration, once evaluated
 
@@ -80,12 +82,18 @@ class Wave:
             self._executor.compiled.prepare("advance")
             carries = read_carries(path, self.program, {run.number: sources[run.number] for run in self.own})
             self._executor.restore([carries[run.number] for run in self.own])
-            if self.program.settings.env.on_host:
+            if self.program.source.is_outside:
                 self._executor.restart(self.iteration)
         else:
             weights = [origin_of(run).weights if run.settings.start_from.dir else None for run in self.own]
             self._executor.start([run.seed for run in self.own], weights)
+        if self.program.source.is_outside:
+            self._live = list(map(self.program.source.live, self._executor.fetch(self.program.env_state)))
         self._executor.compiled["advance"]  # so that compiling is not timed as training
+
+    def close(self) -> None:
+        while self._live:
+            self._live.pop().close()
 
     @property
     def step(self) -> int:
@@ -137,10 +145,12 @@ class Wave:
         sums = dict(zip(program.tallied, reading.sums[slot].tolist(), strict=True))
         row: Row = {"run": self.own[slot].number, "step": self.step, "updates": self.updates}
         for name in [*program.played, *program.learned]:
-            count = sums["episodes" if name in PER_EPISODE else LEARNS if name in program.learned else COLLECTS]
-            row[name] = _short(sums[name] / count) if count else None
+            count = sums["episodes" if is_per_episode(name) else LEARNS if name in program.learned else COLLECTS]
+            row[column(name)] = _short(sums[name] / count) if count else None
         row["episodes"] = round(sums["episodes"])
         row |= zip(program.gauges, map(_short, reading.gauges[slot]), strict=True)
+        if self._live:
+            row |= {f"env/{name}": _short(mean) for name, mean in self._live[slot].take_metrics().items()}
         return row | {SINCE: self._logging.before(self.iteration) * self.loop.steps_per_iteration}
 
     def _evaluate(self) -> list[Row]:

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
+from jaxdqn.errors import InputError
 from jaxdqn.spec import Metrics, PyTree, Spec
 
 
@@ -13,7 +14,8 @@ class TimeStep(NamedTuple):
     terminated: jax.Array  # [N] bool
     truncated: jax.Array  # [N] bool
     final_obs: PyTree  # [N, ...] the true successor, which differs from `obs` only where an episode ended
-    metrics: Metrics  # each [N]
+    metrics: Metrics = {}  # each [N], averaged over the steps
+    episode_metrics: Metrics = {}  # each [N], averaged over the steps that end an episode
 
     @property
     def done(self) -> jax.Array:
@@ -28,10 +30,19 @@ class VectorEnv(Protocol):
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         """The state and the first observations."""
 
-    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]: ...
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        """`action` [N] has indexes from 0 to `spec.num_actions` - 1."""
 
     def close(self, state: PyTree) -> None:
         """Frees anything held outside `state`."""
+
+
+def learns_statistics(wrapper: str) -> InputError:
+    return InputError(
+        f"is wrapped in {wrapper}, which learns from earlier episodes. Evaluation and saved policies would not have "
+        "what it learned. Leave it out: agent.normalize_obs and agent.reward_scale scale observations and rewards.",
+        "id",
+    )
 
 
 class _Counter:

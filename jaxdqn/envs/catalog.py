@@ -1,66 +1,96 @@
-"""Finds the gymnax-style environment that `env.id` names."""
+"""Finds the `Source` of an id, a factory or an object."""
 
+import functools
+import importlib
+import importlib.util
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
-from jaxdqn.envs import seaquest
-from jaxdqn.errors import bad_value, suggest, under
+from jaxdqn.envs import own
+from jaxdqn.envs.source import Source
+from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.naming import is_unnamed, lookup, name_of
+from jaxdqn.stepping.generators import seeded
 
-_DOWNLOADS = "MNISTBandit-bsuite"
+SOURCES = {
+    "gymnasium": "jaxdqn.envs.host.gymnasium",
+    "craftax": "jaxdqn.envs.suites.craftax",
+    "pgx": "jaxdqn.envs.suites.pgx",
+    "jumanji": "jaxdqn.envs.suites.jumanji",
+    "navix": "jaxdqn.envs.suites.navix",
+    "xminigrid": "jaxdqn.envs.suites.xminigrid",
+}
+"""A prefix of `env.id` is also the name of the package and of our extra. Ids with none are gymnax's."""
+
+_GYMNAX = "jaxdqn.envs.suites.gymnax"
+MINIGRID_IDS = ("MiniGrid-", "BabyAI-")
 
 
-def builtin_ids() -> list[str]:
-    import gymnax
-
-    return [*(name for name in gymnax.registered_envs if name != _DOWNLOADS), "Runner"]
-
-
-def discrete_ids() -> list[str]:
-    made = {name: make(name, {}) for name in builtin_ids()}
-    return [name for name, (env, params) in made.items() if hasattr(env.action_space(params), "n")]
+def require(package: str, extra: str, reference: Any) -> ModuleType:
+    if importlib.util.find_spec(package) is None:
+        raise bad_value("id", reference, f'needs the {extra} extra. In the jaxdqn checkout: pip install ".[{extra}]"')
+    return importlib.import_module(package)
 
 
-def make(reference: Any, options: Mapping[str, Any]) -> tuple[Any, Any]:
-    """A new environment and its default parameters, from an id, a factory, its name, or an object."""
-    import gymnax
+def prefix_of(reference: Any) -> str | None:
+    if not isinstance(reference, str):
+        return None
+    prefix, colon, _ = reference.partition(":")
+    return prefix if colon and prefix in SOURCES else "gymnasium" if reference.startswith(MINIGRID_IDS) else None
 
-    given = reference
-    if reference == "Runner":
-        from jaxdqn.envs.runner import Runner
 
-        reference = Runner
-    elif reference == seaquest.ID:
-        reference = seaquest.make
+def named_by(reference: Any) -> Any:
+    """The object that `reference` stands for now. A notebook can define it, or register it, anew."""
+    if prefix_of(reference) == "gymnasium":
+        return importlib.import_module(SOURCES["gymnasium"]).registration(reference.removeprefix("gymnasium:"))
+    if not isinstance(reference, str):
+        return reference
     with under("id"):
-        if isinstance(reference, tuple | list):
-            reference = tuple(map(lookup, reference))
-        elif isinstance(reference, str) and reference not in gymnax.registered_envs:
-            if ":" not in reference and not is_unnamed(reference):
-                raise bad_value("", reference, f"unknown environment. {suggest(reference, builtin_ids())}")
-            reference = lookup(reference)
-    if isinstance(reference, str):
-        try:
-            return gymnax.make(reference, **options)
-        except TypeError as error:
-            raise bad_value("options", dict(options), f"do not fit {reference}: {error}.") from None
-    if callable(reference):
-        try:
-            inspect.signature(reference).bind(**options)
-        except TypeError as error:
-            raise bad_value("options", dict(options), f"do not fit {name_of(reference)}: {error}.") from None
-        reference = reference(**options)
-    elif options:
-        raise bad_value("options", dict(options), "are arguments of a factory, but env.id is already built.")
-    env, params = reference if isinstance(reference, tuple) else (reference, getattr(reference, "default_params", None))
-    if params is None or not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
-        raise bad_value("id", given, "expected what gymnax.make returns. For Gymnasium, use 'gymnasium:ID'.")
-    return _copy(env), params
+        return None if prefix_of(reference) or ":" not in reference else lookup(reference)
 
 
-def _copy(env: Any) -> Any:
-    """gymnax caches traces by an object's identity. A copy is traced afresh, so edits to its code are seen."""
-    fresh = object.__new__(type(env))  # `copy.copy` recurses for ever on gymnax's wrappers
-    vars(fresh).update({name: _copy(x) if hasattr(x, "step_env") else x for name, x in vars(env).items()})
-    return fresh
+def check_options(function: Callable[..., Any], options: Mapping[str, Any], *arguments: Any) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **options)
+    except TypeError as error:
+        raise bad_value("options", dict(options), f"do not fit {name_of(function)}: {error}.") from None
+
+
+def _adopt(thing: Any, factory: Callable[[], Any] | None) -> Source:
+    """`thing` is an environment, or one with its parameters. `factory` makes another."""
+    env = thing[0] if isinstance(thing, tuple) and thing else thing
+    if own.is_vector_env(env):
+        return own.Own(env)
+    packages = {cls.__module__.partition(".")[0] for cls in type(env).__mro__}
+    module = next((module for package, module in SOURCES.items() if package in packages), _GYMNAX)
+    return importlib.import_module(module).adopt(thing, factory)
+
+
+def find(reference: Any, options: Mapping[str, Any]) -> Source:
+    for name, value in options.items():
+        if is_unnamed(value):
+            reason = f"{value} could not be stored. Pass it again from Python (as `overrides={{KEY: object}}`)."
+            raise InputError(reason, f"options.{name}")
+    if prefix := prefix_of(reference):
+        require(prefix, prefix, reference)
+        return importlib.import_module(SOURCES[prefix]).from_id(reference.removeprefix(f"{prefix}:"), options)
+    if isinstance(reference, str) and ":" not in reference and not is_unnamed(reference):
+        return importlib.import_module(_GYMNAX).from_id(reference, options)
+
+    with under("id"):
+        thing = tuple(map(lookup, reference)) if isinstance(reference, tuple | list) else lookup(reference)
+    if not callable(thing) or (hasattr(thing, "step") and not isinstance(thing, type)):
+        if options:
+            raise bad_value("options", dict(options), "are arguments of a factory, but env.id is already built.")
+        return _adopt(thing, None)
+    if "num_envs" in inspect.signature(thing).parameters.keys() - options.keys():
+        check_options(thing, {**options, "num_envs": 1})
+        if own.is_vector_env(thing(num_envs=1, **options)):
+            return own.Own(factory=functools.partial(thing, **options))
+    check_options(thing, options)
+    factory = functools.partial(thing, **options)
+    with seeded(0):
+        made = factory()
+    return _adopt(made, factory)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from jaxdqn.errors import InputError
-from jaxdqn.spec import Spec
+from jaxdqn.spec import Leaf, Spec
 
 _INK, _BODY, _ARM = "#222222", "#0072b2", "#e69f00"
 _PALETTE = np.array(
@@ -54,14 +55,23 @@ def _acrobot(draw: ImageDraw.ImageDraw, obs: np.ndarray) -> None:
 _SCENES = {"CartPole-v": _cartpole, "MountainCar-v": _mountaincar, "Acrobot-v": _acrobot}
 
 
-def _grid(obs: np.ndarray) -> Image.Image:
-    obs = np.atleast_3d(obs)
-    if obs.dtype == np.uint8 and obs.shape[-1] in (1, 3):
-        pixels = np.broadcast_to(obs, (*obs.shape[:2], 3))
-    else:  # one colour for each channel, later ones on top
-        pixels = _PALETTE[np.max((obs > 0) * (np.arange(obs.shape[-1]) % 10 + 1), axis=-1)]
-    zoom = max(1, 256 // max(obs.shape[:2]))
+def picture(frame: Any) -> Image.Image:
+    """From [H, W] or [H, W, C] pixels, in bytes or from 0 to 1, enlarged if they are few."""
+    pixels = np.atleast_3d(frame)[..., :3]
+    is_share = pixels.dtype.kind in "fb" and pixels.max() <= 1
+    pixels = np.broadcast_to(pixels * 255.0 if is_share else pixels, (*pixels.shape[:2], 3)).astype(np.uint8)
+    zoom = max(1, 256 // max(pixels.shape[:2]))
     return Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
+
+
+def _grid(obs: np.ndarray, leaf: Leaf) -> Image.Image:
+    obs = np.atleast_3d(obs)
+    if leaf.categories:  # one colour for each value of the first channel
+        return picture(_PALETTE[(obs[..., 0].astype(int) - leaf.start) % len(_PALETTE)])
+    if obs.dtype == np.uint8 and (leaf.trailing or obs.shape[-1]) in (1, 3):
+        return picture(obs if obs.shape[-1] == 3 else obs[..., -(leaf.trailing or 1) :])
+    # One colour for each channel, later ones on top.
+    return picture(_PALETTE[np.max((obs > 0) * (np.arange(obs.shape[-1]) % 10 + 1), axis=-1)])
 
 
 def renderer(env_id: str, spec: Spec) -> Callable[[list[np.ndarray]], Image.Image]:
@@ -69,12 +79,12 @@ def renderer(env_id: str, spec: Spec) -> Callable[[list[np.ndarray]], Image.Imag
     scene = next((scene for name, scene in _SCENES.items() if name in env_id), None)
     index = 0 if scene else next((i for i, leaf in enumerate(spec.leaves) if len(leaf.shape) in (2, 3)), None)
     if index is None:
-        raise InputError(f"{env_id} cannot be drawn: it is not classic control, and its observations are not grids.")
+        raise InputError(f"{env_id} cannot be drawn: it renders no pictures, and its observations are not grids.")
 
     def render(leaves: list[np.ndarray]) -> Image.Image:
         frame = leaves[index][..., -spec.frame_leaves[index].shape[-1] :]
         if scene is None:
-            return _grid(frame)
+            return _grid(frame, spec.leaves[index])
         image = Image.new("RGB", (320, 240), "white")
         scene(ImageDraw.Draw(image), frame)
         return image

@@ -20,6 +20,11 @@ class _Wrapper:
         self.env.close(state[0])
 
 
+def inner_state(env: VectorEnv, state: PyTree) -> PyTree:
+    """The state of the environment under all these wrappers."""
+    return inner_state(env.env, state[0]) if isinstance(env, _Wrapper) else state
+
+
 class StickyActions(_Wrapper):
     """Repeats the last action with some probability (Machado et al. 2018). Episodes start from action 0."""
 
@@ -33,7 +38,7 @@ class StickyActions(_Wrapper):
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         (inner, previous), (coin, key) = state, jax.random.split(key)
-        action = jnp.where(jax.random.uniform(coin, action.shape) < self.probability, previous, action)
+        action = jnp.where(jax.random.uniform(coin, action.shape, jnp.float32) < self.probability, previous, action)
         inner, step = self.env.step(key, inner, action)
         return (inner, jnp.where(step.done, 0, action)), step
 

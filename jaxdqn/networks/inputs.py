@@ -28,7 +28,7 @@ Stats = dict[str, Moments]
 
 def is_normalised(leaf: Leaf) -> bool:
     """Binary, pixel and one-hot inputs already have a good scale."""
-    return not (leaf.is_image or leaf.categories or leaf.dtype in ("bool", "uint8"))
+    return not (leaf.is_image or leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"))
 
 
 def init_stats(spec: Spec) -> Stats:
@@ -77,9 +77,9 @@ def scale(spec: Spec, stats: Stats, obs: PyTree) -> PyTree:
     for i, (leaf, raw) in enumerate(zip(spec.leaves, arrays, strict=True)):
         x = raw.astype(jnp.float32)
         if leaf.categories:
-            x = jax.nn.one_hot(raw, leaf.categories).reshape(len(raw), -1)
-        elif leaf.dtype == "uint8":
-            x = x * (1 / 255)
+            x = jax.nn.one_hot(raw.astype(jnp.int32) - leaf.start, leaf.categories).reshape(*raw.shape[:-1], -1)
+        elif leaf.top or leaf.dtype == "uint8":
+            x = x * (1 / (leaf.top or 255))
         elif str(i) in stats:
             x = _normalise(x, stats[str(i)])
         scaled.append(x)

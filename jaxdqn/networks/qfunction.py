@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import chex
@@ -13,7 +13,8 @@ from jaxdqn.errors import InputError
 from jaxdqn.networks import inputs
 from jaxdqn.networks.heads import Head, Pass, Prediction, Role
 from jaxdqn.networks.torsos import Network
-from jaxdqn.spec import ACTION_MASK, Metrics, PyTree, Spec
+from jaxdqn.precision import in_32_bits
+from jaxdqn.spec import Metrics, PyTree, Spec
 
 
 class Weights(NamedTuple):
@@ -46,6 +47,7 @@ class QFunction:
         chex.assert_shape(values.q, (rows, actions), custom_message="a head must return q [batch, actions]")
         return values
 
+    @in_32_bits
     def init(self, key: jax.Array) -> PyTree:
         x = inputs.scale(self.spec, {}, self.spec.zeros(1))
         variables = _Scope().init(key, self._forward, x, "eval", None)
@@ -53,14 +55,13 @@ class QFunction:
             raise InputError(f"has state besides its parameters ({extra}), which is not supported.", "agent.network")
         return nn.unbox(variables["params"])
 
+    @in_32_bits
     def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
         """Values, in scaled reward units, of raw observations [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
         values: Any = _Scope().apply({"params": weights.params}, self._forward, x, role, key)
-        if isinstance(obs, Mapping) and ACTION_MASK in obs:
-            # The last A entries belong to the newest frame of a stack.
-            return values._replace(mask=obs[ACTION_MASK][:, -self.spec.num_actions :].astype(bool))
-        return values
+        mask = self.spec.legal(obs)
+        return values if mask is None else values._replace(mask=mask)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,9 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxdqn import literals
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.settings import Part, flatten, is_under
+from jaxdqn.settings import Part, flatten, is_under, to_table
 
 MAX_RUNS = 100_000
 
@@ -59,6 +60,19 @@ def expand(from_file: Any, given: Sweep | None, overridden: Collection[str]) -> 
         outer.append({key: value for key, value in point.items() if key not in swept and key not in overridden})
     outer = list({repr(point): point for point in outer}.values())
     return [{**a, **b} for a, b in itertools.islice(itertools.product(outer, inner), MAX_RUNS + 1)]
+
+
+def point_table(point: Point) -> dict[str, Any]:
+    """`point` as plain data, in which an environment's options keep their types."""
+
+    def stored(key: str, value: Any) -> Any:
+        if key.startswith("env.options."):
+            return literals.write(literals.read(value))
+        if key in ("env", "env.options") and isinstance(value, Mapping):
+            return {name: stored(f"{key}.{name}", item) for name, item in value.items()}
+        return to_table(value)
+
+    return {key: stored(key, value) for key, value in point.items()}
 
 
 def to_sweep(points: list[Point]) -> Any:

@@ -63,7 +63,7 @@ def capacity(program: Program) -> Capacity:
             "Lower agent.replay.capacity, env.num_envs, agent.batch_size, eval.episodes or the network's size."
         )
     if device.platform != "cpu":
-        return Capacity(jax.device_count(), 1 if settings.env.on_host else int(budget // needed))
+        return Capacity(jax.device_count(), 1 if program.source.is_outside else int(budget // needed))
     return Capacity(min(jax.local_device_count(), max(1, devices.memory(device) // needed)) * jax.process_count(), 1)
 
 

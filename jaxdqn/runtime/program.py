@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
+from jaxdqn.envs.wrappers import inner_state
 from jaxdqn.errors import InputError
 from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
@@ -116,7 +117,7 @@ class Program:
     """`start`, `restart`, `advance` and `evaluate` each take one run's hyperparameters first."""
 
     def __init__(self, settings: Experiment) -> None:
-        self.settings, self.loop = settings, Loop(settings)
+        self.settings, self.loop, self.source = settings, Loop(settings), settings.env.source()
         self.key = digest(to_table(jax.tree.map(lambda _: 0, settings)), ignore=["steps", "horizon", "name"])
         self.hyper = hyperparameters(settings)
         if self._overrides("init") and settings.start_from.dir:
@@ -139,7 +140,7 @@ class Program:
         self.played = list(self._collect.result[1])
         self.learned = [name for name in self._learn.result[1] if name not in self.played]
         self.tallied = [*self.played, COLLECTS, *self.learned, LEARNS]
-        self.gauges = list(jax.eval_shape(lambda: settings.agent.gauges(self.loop.spec, jnp.int32(0))))
+        self.gauges = list(jax.eval_shape(lambda: self.loop.agent.gauges(self.loop.spec, jnp.int32(0))))
         self.carry = Carry(self._start.result, jax.eval_shape(lambda: Tally.empty(len(self.tallied))))
         paths = [path for path, _ in jax.tree.leaves_with_path(self._typed_state)]
         self._names = [*(jax.tree_util.keystr(path, simple=True, separator="-") for path in paths), *TALLY]
@@ -173,6 +174,10 @@ class Program:
 
     def policy(self, carry: Carry) -> Weights:
         return self.loop.policy(self._view(carry))
+
+    def env_state(self, carry: Carry) -> PyTree:
+        """As the `source` made it, without our wrappers' own."""
+        return inner_state(self.loop.env, self._view(carry).env)
 
     def by_name(self, carry: Carry) -> dict[str, Any]:
         """The arrays that a checkpoint holds. Orbax cannot save an empty one."""

@@ -119,6 +119,12 @@ class Directory:
     def append(self, rows: list[Row]) -> None:
         with self._writing(), journal_path(self.path, self._journal).open("ab") as file:
             file.write(journal.encode(rows))
+        known = {"run", "step", journal.SINCE, *self.manifest.columns}
+        if new := [name for row in rows for name in row if name not in known]:  # a host environment's metrics
+            self.manifest.columns = [*self.manifest.columns, *dict.fromkeys(new)]
+            with suppress(OSError):
+                tables.write_metrics(self.path, self.manifest)
+            return self.write_results()
         # This copy is for watching. A spreadsheet may have it open, and `finish` writes it again.
         with suppress(OSError), (self.path / METRICS).open("ab") as file:
             file.write(tables.metric_lines(self.manifest, rows))

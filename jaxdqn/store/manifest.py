@@ -26,6 +26,7 @@ class StoredPoint(_Model):
     values: dict[str, Any]  # every resolved setting
     code: str = ""  # its entry in the manifest's `code`
     identity: str = ""  # a digest of what it resolves to, under the request that `Manifest.checked` stands for
+    is_exact: bool = True  # whether `env.options` are stored with their types, and large ones by their contents
 
 
 class Outcome(_Model):
@@ -54,6 +55,8 @@ class Code(_Model):
     program: str  # of the traced computation; comparable only under the same `runtime`
     source: str  # of the user's own source code
     runtime: str
+    environment: str = ""  # of an environment on the host; comparable only under the same `python`
+    python: str = ""
 
 
 class TableStamp(_Model):
@@ -71,6 +74,7 @@ class Manifest(_Model):
     runs: list[StoredRun] = []
     code: dict[str, Code] = {}
     checked: str = ""  # a digest of the last request that every point was checked against
+    kept: dict[str, Any] = {}  # defaults that have changed since, which its runs keep unless they are set
     columns: list[str] = []  # of the metrics, in order
     table: TableStamp = TableStamp()
     history: list[dict[str, Any]] = []  # package versions and hardware, at each start that trained

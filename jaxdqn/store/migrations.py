@@ -26,6 +26,14 @@ _COUNTS = ("run", "step", "updates", "episodes", "eval_cut")
 
 def manifest(data: dict[str, Any]) -> dict[str, Any]:
     if data["format"] == 1:
+        envs = [point["values"]["env"] for point in data["settings"]]
+        for point, env in zip(data["settings"], envs, strict=True):
+            point["is_exact"], env["encoding"] = False, "raw"
+        data["kept"] = {"env.encoding": "raw"}
+        if envs and all(str(env["id"]).startswith("gymnasium:ALE/") for env in envs):
+            # Its Atari games had neither frame skip nor sticky actions, unless these were set.
+            unset = {"frame_skip": 1, "sticky_actions": 0}
+            data["kept"] |= {f"env.{k}": envs[0][k] for k, v in unset.items() if all(env[k] == v for env in envs)}
         for run in data["runs"]:
             run["journals"] = {IMPORTED: 0}
             if run["status"] == "finished":
@@ -69,8 +77,8 @@ def policy(about: dict[str, Any], agent: dict[str, Any]) -> dict[str, Any]:
     if "format" in about:
         return about
     unsure = {} if agent["kind"] in ("dqn", "pqn") else {"possible_agent": agent}
-    # Nor did it say how the leaves of an observation are arranged.
-    return about | unsure | {"format": FORMAT, "paths": None, "bounds": []}
+    # Nor did it say how an observation's leaves are arranged, or how the environment takes its actions.
+    return about | unsure | {"format": FORMAT, "paths": None, "bounds": [], "actions": None}
 
 
 def _number(cell: str, column: str, decimal_comma: bool) -> int | float | None:

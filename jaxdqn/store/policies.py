@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from flax import traverse_util
 
+from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.errors import InputError
 from jaxdqn.networks.inputs import Moments
 from jaxdqn.networks.qfunction import Weights
@@ -63,9 +64,9 @@ def mend(directory: Path, run: int) -> None:
                 _write(path, source.read_bytes())
 
 
-def _leaf_paths(spec: Spec) -> list[list[list[Any]]]:
-    """The way to each leaf of an observation, as steps such as ["key", "position"], ["idx", 0] or ["name", "grid"]."""
-    paths = jax.tree.leaves_with_path(spec.structure.unflatten(range(len(spec.leaves))))
+def _leaf_paths(structure: Any) -> list[list[list[Any]]]:
+    """The way to each leaf of a tree, as steps such as ["key", "position"], ["idx", 0] or ["name", "grid"]."""
+    paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
     steps = [[(kind, getattr(entry, kind)) for entry in path for kind in entry.__match_args__] for path, _ in paths]
     return [[[kind, x if isinstance(x, int) else str(x)] for kind, x in path] for path in steps]
 
@@ -97,7 +98,8 @@ def save(directory: Path, run: int, policy: SavedPolicy) -> None:
         "format": migrations.FORMAT,
         "agent": policy.agent,
         "observation": spec.leaves,
-        "paths": _leaf_paths(spec),
+        "paths": _leaf_paths(spec.structure),
+        "actions": spec.actions and {"parts": spec.actions.parts, "paths": _leaf_paths(spec.actions.structure)},
         "bounds": spec.bounds,
         "num_actions": spec.num_actions,
         "frame_stack": spec.frame_stack,
@@ -112,11 +114,16 @@ def save(directory: Path, run: int, policy: SavedPolicy) -> None:
 
 def _spec(about: dict[str, Any]) -> Spec:
     leaves = tuple(Leaf(tuple(shape), *rest) for shape, *rest in about["observation"])
+    actions = None
+    if stored := about["actions"]:
+        parts = tuple(ActionPart(*map(tuple, part)) for part in stored["parts"])
+        actions = Actions(parts, jax.tree.structure(_skeleton(stored["paths"])))
     return Spec(
         leaves,
         about["num_actions"],
         frame_stack=about["frame_stack"],
         structure=jax.tree.structure(_skeleton(about["paths"])) if about["paths"] else None,
+        actions=actions,
         bounds=tuple(map(tuple, about["bounds"])),
     )
 

@@ -14,6 +14,8 @@ def label(value: Any) -> Any:
     if isinstance(value, dict):
         settings = " ".join(f"{name}={label(item)}" for name, item in value.items() if name != "kind")
         return f"{value.get('kind', '')}({settings})" if settings else value.get("kind", "")
+    if isinstance(value, str) and value.startswith("<value "):  # see `literals`
+        return value.removeprefix("<value ").removesuffix(">")
     return json.dumps(value) if isinstance(value, list) else value
 
 

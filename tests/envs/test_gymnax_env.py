@@ -8,7 +8,7 @@ from gymnax.environments import spaces
 from gymnax.wrappers import FlattenObservationWrapper
 
 from jaxdqn import Env, InputError, Trainer
-from jaxdqn.envs import catalog
+from jaxdqn.envs.suites.gymnax import discrete_ids
 from tests import toys
 
 KEY = jax.random.key(0)
@@ -23,7 +23,7 @@ def rollout(env, actions, state=None):
 
 
 def test_every_discrete_environment_steps_without_changing_a_type():
-    ids = catalog.discrete_ids()
+    ids = discrete_ids()
     assert len(ids) == 22  # gymnax's 21, and Runner
     for name in ids:
         trainer = Trainer(name, num_envs=2).update({"agent.warmup_steps": 0, "agent.replay.capacity": 20})

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import jaxdqn
-from jaxdqn.envs import host
+from jaxdqn.envs.host import env as host
 from jaxdqn.trainer import Loop
 from tests import toys
 from tests.helpers import contents, newest_arrays, stop_at, tiny

@@ -1,0 +1,1 @@
+"""What all environments on the device share: parameters, batching and resets."""

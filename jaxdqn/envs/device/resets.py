@@ -1,0 +1,119 @@
+"""Beginning new episodes where old ones ended. N is the number of environments.
+
+A cheap reset is computed for every environment at every step, and kept where it is needed. A costly one is computed
+only where it is needed. Either way, an episode's world comes from a key of its own step and environment.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
+
+from jaxdqn.spec import PyTree, where
+
+Reset = Callable[[jax.Array], PyTree]
+"""From one key to one environment's observation and state."""
+
+_COSTLY = 3000  # operations. Below this, a loop over the ended episodes costs more than it saves
+_HASH_COST = 50  # operations for each random word
+_LOOP_GUESS = 32  # iterations of a loop whose length depends on the data
+_MAX_UNROLLED = 128
+
+
+def cost(jaxpr: Any) -> int:
+    """Roughly, the operations in a trace."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, sum(map(cost, jaxprs_in_params(equation.params)))
+        written = sum(math.prod(var.aval.shape) for var in equation.outvars)
+        if inner:
+            total += inner * (equation.params["length"] if name == "scan" else _LOOP_GUESS if name == "while" else 1)
+        elif name in ("random_bits", "random_split", "random_fold_in", "threefry2x32"):
+            total += written * _HASH_COST
+        elif name not in ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "stop_gradient"):
+            total += written
+    return total
+
+
+def is_costly(reset: Any, step: Any) -> bool:
+    """Given the traces of both."""
+    return cost(reset) > max(_COSTLY, cost(step) // 2)
+
+
+def everywhere(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
+    return where(ended, jax.vmap(reset)(keys), current)
+
+
+@jax.custom_batching.custom_vmap
+def _most(count: jax.Array) -> jax.Array:
+    """The largest over all the runs of a `vmap`. A branch on a batched value would run both ways at every step."""
+    return count
+
+
+@_most.def_vmap
+def _most_of_batch(size: int, is_batched: Any, count: jax.Array) -> tuple[jax.Array, bool]:
+    return _most(count.max()), False
+
+
+def _nth_ended(ended: jax.Array, ranks: jax.Array) -> jax.Array:
+    """[K] the environments that are number `ranks` [K] among the ended ones, from 0; N where there are too few."""
+    return jnp.sum(jnp.cumsum(ended) <= ranks[:, None], axis=1)
+
+
+def _in_a_loop(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
+    """On a CPU: a few at a time, written in place."""
+    size = -(-len(ended) // 64)
+
+    def some(turn: jax.Array, current: PyTree) -> PyTree:
+        index = _nth_ended(ended, turn * size + jnp.arange(size))
+        fresh = jax.vmap(reset)(keys[jnp.minimum(index, len(ended) - 1)])
+        return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), current, fresh)
+
+    return lax.fori_loop(0, -(-_most(ended.sum()) // size), some, current)
+
+
+def _unrolled(item: Any) -> Any:
+    """A trace with its short loops written out."""
+    if isinstance(item, ClosedJaxpr) and item.jaxpr is not item:
+        return item.replace(jaxpr=_unrolled(item.jaxpr))
+    if type(item) is tuple:
+        return tuple(map(_unrolled, item))
+    if not hasattr(item, "eqns"):
+        return item
+    equations = []
+    for equation in item.eqns:
+        params = {name: _unrolled(value) for name, value in equation.params.items()}
+        if equation.primitive.name == "scan" and params["length"] <= _MAX_UNROLLED:
+            params["unroll"] = max(params["length"], 1)
+        equations.append(equation.replace(params=params))
+    return item.replace(eqns=equations)
+
+
+def _in_a_branch(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
+    """On an accelerator: none, a few or all. A CUDA graph takes a branch without the host, if it has no loop in it."""
+    traced, shapes = jax.make_jaxpr(reset, return_shape=True)(keys[0])
+    straight, size = jaxpr_as_fun(_unrolled(traced)), min(len(ended), max(4, len(ended) // 16))
+
+    def one(key: jax.Array) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(shapes), straight(key))
+
+    def few(current: PyTree) -> PyTree:
+        fresh = jax.vmap(one)(keys[jnp.minimum(_nth_ended(ended, jnp.arange(size)), len(ended) - 1)])
+        rank = jnp.clip(jnp.cumsum(ended) - 1, 0, size - 1)
+        return where(ended, jax.tree.map(lambda x: x[rank], fresh), current)
+
+    count = _most(ended.sum())
+    branches = [lambda current: current, few, lambda current: everywhere(one, keys, ended, current)]
+    return lax.switch((count > 0).astype(jnp.int32) + (count > size), branches[: 2 + (size < len(ended))], current)
+
+
+def where_ended(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
+    return lax.platform_dependent(
+        current,
+        cpu=lambda current: _in_a_loop(reset, keys, ended, current),
+        default=lambda current: _in_a_branch(reset, keys, ended, current),
+    )

@@ -1,0 +1,59 @@
+"""How an array of an observation reaches the network, given what its environment declares of it."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdqn.spec import Leaf
+
+MAX_LEVELS = 32  # a grid with more distinct values than this is a picture, or holds amounts
+_MAX_CHOICES = 256  # of each entry of a vector of categories
+_MAX_TOP = 2**16  # beyond this, a declared bound is a stand-in for infinity
+_SCREEN_SIDE = 32
+
+
+class Range(NamedTuple):
+    """Of all the array's entries, both ends included."""
+
+    low: float
+    high: float
+    is_index: bool = False  # the values name things, and do not measure them
+
+
+def range_of(low: Any, high: Any) -> Range:
+    return Range(np.min(low).item(), np.max(high).item())
+
+
+def _channels_last(leaf: Leaf) -> Leaf:
+    """Finds screens laid out [C, H, W], or stacks of them laid out [T, H, W, C] or [T, C, H, W]."""
+    shape = leaf.shape
+    for axis in (1, 2) if len(shape) in (3, 4) else ():
+        sides, others = shape[axis : axis + 2], shape[:axis] + shape[axis + 2 :]
+        if len(sides) == 2 and min(sides) > max(others) and (sides[0] == sides[1] or min(sides) >= _SCREEN_SIDE):
+            return leaf._replace(shape=(*sides, math.prod(others)), trailing=math.prod(shape[axis + 2 :]))
+    return leaf
+
+
+def encoded(leaf: Leaf, values: Range | None) -> Leaf:
+    """`leaf`, which describes the array as it is, with the encoding that suits it."""
+    leaf = _channels_last(leaf)
+    if values is None or np.dtype(leaf.dtype).kind not in "iu":
+        return leaf
+    if not -(2**31) <= values.low <= values.high < 2**31:
+        return leaf._replace(dtype="float32", categories=0)
+    low, levels = int(values.low), int(values.high - values.low) + 1
+    if values.is_index and (leaf.size == 1 or levels <= _MAX_CHOICES):
+        return leaf._replace(categories=levels, start=low)
+
+    is_grid = len(leaf.shape) in (2, 3) and min(leaf.shape[:2]) >= 3
+    if is_grid and levels <= MAX_LEVELS:
+        grid = leaf._replace(shape=(*leaf.shape, 1)[:3])
+        if (values.low, values.high) == (0, 1):
+            return grid._replace(dtype="bool")
+        fits_a_byte = values.low >= -128 and values.high < 128
+        return grid._replace(dtype="int8" if fits_a_byte else grid.dtype, categories=levels, start=low)
+    top = int(max(-values.low, values.high))
+    is_pixels = leaf.dtype == "uint8" and top == 255
+    needs_scale = (leaf.is_image or leaf.dtype == "uint8") and not is_pixels
+    return leaf._replace(top=top) if needs_scale and top <= _MAX_TOP else leaf

@@ -1,0 +1,1 @@
+"""Gymnasium environments, which run on the host."""

@@ -1,0 +1,115 @@
+"""Atari through ale-py's own vector environment, however its id is spelled: 84×84 grey, pooled over two frames."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode
+
+from jaxdqn.content import digest_of
+from jaxdqn.envs.base import VectorEnv
+from jaxdqn.envs.host.env import HostEnv, Session
+from jaxdqn.envs.host.outside import Outside
+from jaxdqn.envs.source import Behaviour, Source
+from jaxdqn.errors import InputError, bad_value
+from jaxdqn.naming import lookup
+from jaxdqn.spec import Leaf, Spec
+from jaxdqn.stepping.group import Arrays, Sums
+
+if TYPE_CHECKING:
+    from jaxdqn.envs.config import Env
+
+ENTRY_POINT = "ale_py.env:AtariEnv"
+
+_SETTINGS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}
+"""The emulator's arguments that are settings here."""
+
+
+class _Emulators:
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self._make = make
+        self._envs: Any = None
+
+    def open(self, seeds: Sequence[int], arrays: Arrays) -> None:
+        self._envs = self._make(len(seeds))
+        arrays.observations[0][:] = self._envs.reset(seed=np.array(seeds, np.int32))[0].reshape(len(seeds), -1)
+
+    def step(self, actions: np.ndarray, arrays: Arrays) -> None:
+        obs, reward, terminated, truncated, info = self._envs.step(actions)
+        (screens,) = arrays.observations
+        arrays.outcome[:], screens[:] = (reward, terminated, truncated), obs.reshape(len(obs), -1)
+        for env in np.flatnonzero(terminated | truncated):
+            screens[1, env] = info["final_obs"][env].reshape(-1)
+
+    def take_metrics(self) -> Sums:
+        return {}
+
+    def close(self) -> None:
+        if self._envs:
+            self._envs.close()
+
+
+class Atari(Outside):
+    def __init__(self, registration: EnvSpec, options: Mapping[str, Any], raw: Callable[[], Source] | None) -> None:
+        """`raw` gives the game with no preprocessing, for the ids that have it under `env.encoding = "raw"`."""
+        self._id, self._options, self._raw = registration.id, options, raw and functools.cache(raw)
+        self._arguments = {"noop_max": 0, "use_fire_reset": False, **registration.kwargs, **options}
+
+    def resolve(self, settings: "Env") -> dict[str, Any]:
+        """The id's own frame skip and sticky actions, unless the settings have others."""
+        if self._raw and settings.encoding == "raw":
+            return self._raw().resolve(settings)
+        if settings.skip_mode != "repeat":
+            raise bad_value("skip_mode", "noop", "Atari's emulator can only repeat the action. Use 'repeat'.")
+        changes = super().resolve(settings)
+        for argument, name in _SETTINGS.items():
+            own = self._arguments.get(argument, {"frame_skip": 4, "sticky_actions": 0.25}[name])
+            if name not in settings.given():
+                changes[name] = own
+            elif argument in self._options and own != getattr(settings, name):
+                raise bad_value(f"options.{argument}", own, f"differs from env.{name}. Set only that.")
+        if not isinstance(changes.get("frame_skip", 1), int):
+            reason = "skips a random number of frames, which the vector emulator cannot. Set env.frame_skip"
+            raise InputError(f"{self._id} {reason}, or use its ALE/...-v5.", "id")
+        return changes
+
+    def _make(self, settings: "Env", num_envs: int) -> Any:
+        from ale_py.vector_env import AtariVectorEnv
+
+        arguments = {"maxpool": settings.frame_skip > 1, "num_threads": settings.workers, **self._arguments}
+        arguments |= {argument: getattr(settings, name) for argument, name in _SETTINGS.items()}
+        return AtariVectorEnv(
+            num_envs=num_envs, stack_num=1, reward_clipping=False, autoreset_mode=AutoresetMode.SAME_STEP, **arguments
+        )
+
+    @functools.cached_property
+    def _screen_and_actions(self) -> tuple[Leaf, int]:
+        from jaxdqn.envs.config import Env
+
+        try:
+            envs = self._make(Env(), 1)
+        except TypeError as error:
+            raise bad_value("options", dict(self._options), f"do not fit {self._id}: {error}") from None
+        envs.close()
+        if not hasattr(envs.single_action_space, "n"):
+            raise InputError("has continuous actions, and DQN needs discrete ones.", "id")
+        _, height, width, *colours = envs.single_observation_space.shape
+        return Leaf((height, width, *(colours or [1])), "uint8"), int(envs.single_action_space.n)
+
+    def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:
+        if self._raw and settings.encoding == "raw":
+            return self._raw().build(settings, num_envs)
+        screen, actions = self._screen_and_actions
+        frames = self._arguments.get("max_num_frames_per_episode") or 108_000
+        spec = Spec((screen,), actions, time_limit=max(1, frames // settings.frame_skip))
+
+        def begin() -> Session:
+            return Session(_Emulators(functools.partial(self._make, settings)), lambda: None)
+
+        return HostEnv(begin, np.asarray, self.sized(spec, num_envs))
+
+    def behaviour(self) -> Behaviour:
+        arguments = digest_of(self._arguments).value
+        return Behaviour(arguments, arguments, lookup(ENTRY_POINT))

@@ -1,0 +1,122 @@
+"""Environments on the host, as a `VectorEnv`.
+
+The compiled loop calls out to them once a step, so acting, replay and learning stay on the device.
+Their state is a handle into this module's table, and cannot be saved.
+"""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
+
+from jaxdqn.envs.base import TimeStep, host_steps
+from jaxdqn.spec import PyTree, Spec
+from jaxdqn.stepping.group import Arrays, Sums
+
+
+class Simulators(Protocol):
+    """A `Group`, `Workers`, or Atari's emulators."""
+
+    def open(self, seeds: Sequence[int], arrays: Arrays) -> None: ...
+    def step(self, actions: Any, arrays: Arrays) -> None: ...
+    def take_metrics(self) -> Sums: ...
+    def close(self) -> None: ...
+
+
+_handles = itertools.count()
+_sessions: dict[int, "Session"] = {}
+
+
+class Session:
+    """One batch of open environments. It is closed by whoever opened it, and by no other run."""
+
+    def __init__(self, simulators: Simulators, on_close: Callable[[], None]) -> None:
+        self.simulators, self._on_close, self.handle = simulators, on_close, next(_handles) % 2**24
+        _sessions[self.handle] = self
+
+    @staticmethod
+    def of(state: Any) -> "Session":
+        return _sessions[int(state)]
+
+    def take_metrics(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in sorted(self.simulators.take_metrics().items())}
+
+    def close(self) -> None:
+        if _sessions.pop(self.handle, None):
+            try:
+                self.simulators.close()
+            finally:
+                self._on_close()
+
+    def call(self, method: Callable[..., None], *arguments: Any) -> None:
+        """XLA keeps only the last line of an exception, so the traceback is logged here."""
+        try:
+            method(*arguments)
+        except Exception:
+            logging.getLogger(__name__).exception("The environment raised an error.")
+            self.close()
+            raise
+        host_steps.count += 1
+
+
+def _call_host(fill: Callable[..., None], shapes: list[jax.ShapeDtypeStruct], message: jax.Array) -> list[jax.Array]:
+    """Calls `fill(message, *outputs)` on the host. A CPU lends its own buffers, which saves 0.1 ms a call."""
+
+    def in_place(_: Any, outputs: Any, message: Any) -> None:
+        fill(np.asarray(message), *map(np.asarray, outputs))
+
+    def copying(message: Any) -> list[np.ndarray]:
+        outputs = [np.empty(like.shape, like.dtype) for like in shapes]
+        fill(np.asarray(message), *outputs)
+        return outputs
+
+    return jax.lax.platform_dependent(
+        message,
+        cpu=buffer_callback(in_place, shapes, has_side_effect=True, vmap_method="sequential"),
+        default=functools.partial(io_callback, copying, shapes),
+    )
+
+
+@dataclasses.dataclass
+class HostEnv:
+    begin: Callable[[], Session]
+    translate: Callable[[np.ndarray], Any]  # from the agent's indexes to what the simulators take
+    spec: Spec
+
+    def _open(self, seeds: np.ndarray, outcome: np.ndarray, *observations: np.ndarray) -> None:
+        session = self.begin()
+        outcome[:3], outcome[3] = 0, session.handle
+        session.call(session.simulators.open, seeds.tolist(), Arrays(outcome[:3], observations))
+
+    def _step(self, message: np.ndarray, outcome: np.ndarray, *observations: np.ndarray) -> None:
+        """`message` is the handle and then the actions. Each array that crosses costs time, so few do."""
+        session = Session.of(message[0])
+        outcome[3] = session.handle
+        session.call(session.simulators.step, self.translate(message[1:]), Arrays(outcome[:3], observations))
+
+    def _call(self, fill: Callable[..., None], message: jax.Array) -> tuple[PyTree, TimeStep]:
+        count = self.spec.num_envs
+        shapes = [jax.ShapeDtypeStruct((2, count, leaf.size), leaf.dtype) for leaf in self.spec.leaves]
+        outcome, *both = _call_host(fill, [jax.ShapeDtypeStruct((4, count), np.float32), *shapes], message)
+        reward, terminated, truncated, handle = outcome
+        obs, final = (self.spec.arrange([x[i] for x in both]) for i in (0, 1))
+        return handle[0].astype(np.int32), TimeStep(obs, reward, terminated > 0, truncated > 0, final)
+
+    def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+        handle, step = self._call(self._open, jax.random.randint(key, (self.spec.num_envs,), 0, 2**31 - 1, jnp.int32))
+        return handle, step.obs
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        # Calls stay in order because each takes the handle that the last one returned.
+        return self._call(self._step, jnp.append(state, action))
+
+    def close(self, state: PyTree) -> None:
+        io_callback(lambda handle: Session.of(handle).close(), None, state)

@@ -1,0 +1,162 @@
+"""Gymnasium environments: by id, from a function, or copied from an object."""
+
+import copy
+import dataclasses
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils import EzPickle
+
+from jaxdqn.content import digest_of
+from jaxdqn.envs.base import VectorEnv
+from jaxdqn.envs.catalog import MINIGRID_IDS, require
+from jaxdqn.envs.host import atari, behaviour, spaces
+from jaxdqn.envs.host.env import HostEnv, Session
+from jaxdqn.envs.host.outside import Outside
+from jaxdqn.envs.source import Behaviour, Source
+from jaxdqn.errors import InputError, bad_value, suggest, under
+from jaxdqn.naming import import_from_here, lookup
+from jaxdqn.spec import PyTree, Spec
+from jaxdqn.stepping.group import Group, Recipe, rendering
+from jaxdqn.stepping.workers import Worker, Workers
+
+if TYPE_CHECKING:
+    from jaxdqn.envs.config import Env
+
+
+class Gymnasium(Outside):
+    def __init__(self, make: behaviour.Make, origin: Any, options: Mapping[str, Any]) -> None:
+        """`origin` is what `make` was made from: a registration, a function or an object."""
+        self._make, self._origin, self._options = make, origin, options
+        self._specs: dict[str, tuple[Spec, Callable[[np.ndarray], Any]]] = {}
+        self._idle: list[Worker] = []  # kept between a run's evaluations, since one takes 0.3 s to start
+        self._open, self._counting = 0, threading.Lock()
+
+    def _spec(self, encoding: str) -> tuple[Spec, Callable[[np.ndarray], Any]]:
+        if encoding not in self._specs:
+            with behaviour.trial(self._make) as env:
+                spec = spaces.spec_of(env, encoding)
+                self._specs[encoding] = spec, spaces.translator(env.action_space, spec.action_parts)
+            if encoding == "auto":
+                behaviour.check_wrappers(self._make, env)
+        return self._specs[encoding]
+
+    def resolve(self, settings: "Env") -> dict[str, Any]:
+        if settings.workers:
+            try:
+                cloudpickle.dumps(self._make)
+            except Exception as error:
+                raise bad_value(
+                    "workers", settings.workers, f"the environment cannot be sent to one: {error}."
+                ) from None
+        return super().resolve(settings)
+
+    def _begin(self, recipe: Recipe, workers: int) -> Session:
+        with self._counting:
+            self._open += 1
+        return Session(Workers(recipe, workers, self._idle) if workers else Group(recipe), self._end)
+
+    def _end(self) -> None:
+        with self._counting:
+            self._open -= 1
+            while self._idle and not self._open:
+                self._idle.pop().stop()
+
+    def _is_gymnasiums_own(self) -> bool:
+        if not isinstance(self._origin, EnvSpec) or self._origin.additional_wrappers:
+            return False
+        return getattr(self._origin.entry_point, "__module__", "").startswith("gymnasium.")
+
+    def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:
+        spec, translate = self._spec(settings.encoding)
+        recipe = Recipe(
+            make=functools.partial(rendering, self._make) if filming else self._make,
+            fields=spaces.fields_of(spec),
+            idle_action=translate(np.zeros(1, np.int32))[0],
+            frame_skip=settings.frame_skip,
+            repeats=settings.skip_mode == "repeat",
+            sticky=settings.sticky_actions,
+            uses_globals=not self._is_gymnasiums_own(),
+            films=filming,
+        )
+        begin = functools.partial(self._begin, recipe, 0 if filming else settings.workers)
+        return HostEnv(begin, translate, self.sized(spec, num_envs))
+
+    def film(self, states: Sequence[PyTree]) -> list[Any] | None:
+        group = Session.of(states[0]).simulators
+        assert isinstance(group, Group)
+        return group.film if all(np.ndim(frame) in (2, 3) for frame in group.film) else None
+
+    def behaviour(self) -> Behaviour:
+        found = behaviour.behaviour_of(self._make, self._origin, self._options)
+        return found._replace(code=self._origin.entry_point) if isinstance(self._origin, EnvSpec) else found
+
+
+def adopt(env: Any, factory: behaviour.Make | None) -> Source:
+    if not isinstance(env, gymnasium.Env):
+        raise InputError("is already a vector of environments. Pass the function that builds one of them.", "id")
+    if factory:
+        env.close()
+        return Gymnasium(factory, factory, getattr(factory, "keywords", {}))
+    make, advice = functools.partial(copy.deepcopy, env), "Pass a function that builds it."
+    try:
+        twin = make()
+    except Exception as error:
+        raise InputError(f"cannot be copied ({error}). {advice}", "id") from None
+    # Such a copy is built anew from the constructor's arguments, and loses whatever was set afterwards.
+    if isinstance(env.unwrapped, EzPickle) and digest_of(vars(twin.unwrapped)) != digest_of(vars(env.unwrapped)):
+        raise InputError(f"has been changed or used in a way that its copies would lose. {advice}", "id")
+    return Gymnasium(make, None, {})
+
+
+def registration(name: str) -> EnvSpec:
+    """Imports whatever registers `name`, which may be `module:Name-v0`."""
+    module, _, plain = name.rpartition(":")
+    if module == "ale_py" or plain.startswith("ALE/"):
+        require("ale_py", "atari", f"gymnasium:{name}")
+    if plain.startswith(MINIGRID_IDS) and plain not in gymnasium.registry:
+        require("minigrid", "minigrid", f"gymnasium:{name}")
+    import_from_here()
+    try:
+        if module:
+            importlib.import_module(module)
+        if plain not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+            importlib.import_module("ale_py")  # its older ids have no namespace
+    except ImportError as error:
+        raise bad_value("id", f"gymnasium:{name}", str(error)) from None
+    if plain not in gymnasium.registry:
+        # `gymnasium.make` would take whichever version is the newest.
+        versions = [known for known in gymnasium.registry if known.startswith(f"{plain}-v")]
+        reason = f"needs its version, as in {versions[-1]!r}." if versions else suggest(plain, gymnasium.registry)
+        raise bad_value("id", f"gymnasium:{name}", f"is not registered. {reason if len(reason) < 200 else ''}".strip())
+    return gymnasium.registry[plain]
+
+
+def by_registration(spec: EnvSpec, options: Mapping[str, Any]) -> Gymnasium:
+    """The entry point goes to workers as an object, since they cannot import a notebook's or a script's."""
+    try:
+        with under("id"):
+            spec = dataclasses.replace(spec, entry_point=lookup(spec.entry_point))
+        make = functools.partial(gymnasium.make, spec, **options)
+        with behaviour.trial(make):
+            return Gymnasium(make, spec, options)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise bad_value("id", f"gymnasium:{spec.id}", str(error)) from None
+    except TypeError as error:
+        raise bad_value("options", dict(options), f"do not fit {spec.id}: {error}") from None
+
+
+def from_id(name: str, options: Mapping[str, Any]) -> Source:
+    spec = registration(name)
+    if spec.entry_point == atari.ENTRY_POINT and not spec.additional_wrappers:
+        return atari.Atari(
+            spec, options, raw=None if name.startswith("ALE/") else lambda: by_registration(spec, options)
+        )
+    return by_registration(spec, options)

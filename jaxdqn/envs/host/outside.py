@@ -1,0 +1,23 @@
+"""What the sources of environments on the host share."""
+
+import dataclasses
+
+from jaxdqn.envs.host.env import Session
+from jaxdqn.envs.source import Live, Source
+from jaxdqn.errors import InputError
+from jaxdqn.spec import PyTree, Spec
+
+MAX_ENVS = 16_384
+
+
+class Outside(Source):
+    is_outside = True
+
+    def live(self, state: PyTree) -> Live:
+        return Session.of(state)
+
+    @staticmethod
+    def sized(spec: Spec, num_envs: int) -> Spec:
+        if num_envs > MAX_ENVS:
+            raise InputError(f"on the host, env.num_envs and eval.episodes are at most {MAX_ENVS:,}, not {num_envs:,}.")
+        return dataclasses.replace(spec, num_envs=num_envs)

@@ -1,0 +1,79 @@
+"""Craftax and Craftax-Classic (Matthews et al. 2024)."""
+
+import dataclasses
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import platformdirs
+from craftax.craftax_env import make_craftax_env_from_name
+
+from jaxdqn.actions import Actions
+from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, copy_chain
+from jaxdqn.envs.device.source import OnDevice
+from jaxdqn.envs.source import Source
+from jaxdqn.errors import bad_value, suggest
+from jaxdqn.spec import PyTree
+
+IDS = [f"Craftax-{game}{view}-v1" for game in ("Classic-", "") for view in ("Symbolic", "Pixels")]
+
+
+def _package(is_classic: bool) -> str:
+    """Also moves the texture cache to the user's cache, if Craftax could not write it into its own package."""
+    package = "craftax.craftax_classic" if is_classic else "craftax.craftax"
+    constants: Any = importlib.import_module(f"{package}.constants")
+    folder, name = os.path.split(constants.TEXTURE_CACHE_FILE)
+    if not (os.path.exists(constants.TEXTURE_CACHE_FILE) or os.access(folder, os.W_OK)):
+        constants.TEXTURE_CACHE_FILE = os.path.join(platformdirs.user_cache_dir("jaxdqn", ensure_exists=True), name)
+    return package
+
+
+class Craftax(Game):
+    limit = "max_timesteps"
+
+    def __init__(self, env: Any, params: Any) -> None:
+        self.env, self.defaults = env, params
+
+    def reset(self, key: jax.Array, params: Any) -> tuple[PyTree, PyTree]:
+        return self.env.reset_env(key, params)
+
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+        """Craftax folds its time limit into `done`. Its achievements are in percent, and zero until the end."""
+        obs, state, reward, done, info = self.env.step_env(key, state, action, params)
+        truncated = state.timestep >= params.max_timesteps
+        terminated = done & (~truncated | self.env.is_terminal(state, params.replace(max_timesteps=NO_LIMIT)))
+        achievements = {name: value for name, value in info.items() if name.startswith("Achievements/")}
+        episode_metrics = achievements | info.get("episode_metrics", {})
+        return Move(obs, state, reward, terminated, truncated, info.get("metrics", {}), episode_metrics)
+
+    def actions(self, params: Any) -> Actions:
+        return Actions.of_sizes(int(self.env.action_space(params).n), is_scalar=True)
+
+    def space(self, params: Any) -> Any:
+        return self.env.observation_space(params)
+
+    def film(self, states: Sequence[PyTree]) -> list[Any]:
+        renderer = importlib.import_module(_package("classic" in type(states[0]).__module__) + ".renderer")
+        draw = jax.jit(renderer.make_craftax_pixel_renderer(renderer.BLOCK_PIXEL_SIZE_IMG))
+        return [np.asarray(draw(state)).astype(np.uint8) for state in states]
+
+
+def adopt(thing: Any, factory: Any = None) -> Source:
+    env, params = thing if isinstance(thing, tuple) else (thing, thing.default_params)
+    return OnDevice(Craftax(copy_chain(env), params))
+
+
+def from_id(name: str, options: Mapping[str, Any]) -> Source:
+    """`options` are fields of the game's `StaticEnvParams`."""
+    if name.replace("-AutoReset", "") not in IDS:
+        raise bad_value("id", f"craftax:{name}", f"unknown environment. {suggest(name, IDS)}")
+    _package("Classic" in name)
+    env = make_craftax_env_from_name(name, auto_reset=True)  # only its `step_env` is called
+    known = [field.name for field in dataclasses.fields(env.static_env_params)]
+    for key in options.keys() - known:
+        raise bad_value(f"options.{key}", options[key], f"unknown option. {suggest(key, known)}")
+    static = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+    return adopt(type(env)(env.static_env_params.replace(**static)) if static else env)

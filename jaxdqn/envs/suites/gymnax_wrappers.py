@@ -1,0 +1,144 @@
+"""gymnax environments that reset themselves in a `step` of their own, as wrappers do.
+
+Many change the observation and pass `info["final_observation"]` on as it was. So the true successor is found by
+stepping a twin whose innermost environment never ends an episode. XLA shares the work that the two have in common.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnax.environments.environment import Environment
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxdqn.envs.base import TimeStep, learns_statistics
+from jaxdqn.envs.device.batched import Batched, in_own_precision, time_step
+from jaxdqn.envs.device.game import Move, copy_chain
+from jaxdqn.errors import InputError
+from jaxdqn.spec import PyTree, where
+
+_TRIAL_STEPS = 64
+
+
+def _inner(env: Any) -> Any:
+    return next((x for x in vars(env).values() if hasattr(x, "step_env")), None)
+
+
+def innermost(env: Any) -> Any:
+    return env if isinstance(env, Environment) or _inner(env) is None else innermost(_inner(env))
+
+
+def _result(obs: PyTree, state: PyTree, reward: Any, info: Any, terminated: bool) -> tuple[Any, ...]:
+    flags = {"terminated": jnp.asarray(terminated), "truncated": jnp.asarray(False)}
+    return obs, state, reward, *flags.values(), {**info, **flags, "final_observation": obs}
+
+
+class _NeverEnds(Environment):
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any = None) -> tuple[Any, ...]:
+        params = self.default_params if params is None else params
+        obs, state, reward, _, info = self.step_env(jax.random.split(key)[0], state, action, params)
+        return _result(obs, state, reward, info, terminated=False)
+
+
+class _AlwaysEnds(Environment):
+    """What it shows depends on the key alone."""
+
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any = None) -> tuple[Any, ...]:
+        params = self.default_params if params is None else params
+        _, _, reward, _, info = self.step_env(key, state, action, params)
+        obs, fresh = self.reset_env(key, params)
+        noise = jax.random.uniform(key, maxval=4)
+        obs = jax.tree.map(lambda x: (x + noise).astype(jnp.result_type(x)), obs)
+        fresh = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), fresh, state)
+        return _result(obs, fresh, noise.astype(jnp.result_type(reward)), info, terminated=True)
+
+
+def _twin(env: Any, behaviour: type) -> Any:
+    """A copy in which `behaviour`'s `step` stands in for that of gymnax's base class."""
+    twin = copy_chain(env)
+    base = innermost(twin)
+    if isinstance(base, Environment):
+        base.__class__ = type(type(base).__name__, (type(base), behaviour), {})
+    return twin
+
+
+def _can_end(twin: Any, params: Any) -> bool:
+    """Whether something other than gymnax's base class ends episodes."""
+
+    key = jax.random.key(0)
+    state = jax.eval_shape(lambda: twin.reset(key, params)[1])
+    traced = jax.make_jaxpr(lambda *arguments: twin.step(*arguments, params)[3:5])(key, state, jnp.int32(0)).jaxpr
+    return any(dce_jaxpr(traced, [True] * len(traced.outvars))[1])
+
+
+def _play(env: Any, params: Any, keys: jax.Array, keep: Callable[..., PyTree]) -> PyTree:
+    """What `keep` takes from each step's results, under action 0."""
+
+    def step(state: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
+        obs, following, *rest = env.step(key, state, jnp.int32(0), params)
+        following = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), following, state)
+        return following, keep(obs, *rest)
+
+    return jax.lax.scan(step, jax.tree.map(jnp.asarray, env.reset(jax.random.key(0), params)[1]), keys)[1]
+
+
+def _check_successors(env: Any, params: Any) -> None:
+    def keep(obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: Any) -> PyTree:
+        return obs, info.get("final_observation"), jnp.logical_or(terminated, truncated)
+
+    keys = jax.random.split(jax.random.key(0), _TRIAL_STEPS)
+    obs, final, ended = jax.device_get(jax.jit(lambda: _play(env, params, keys, keep))())
+    going_on, pairs = ~ended.reshape(-1), zip(jax.tree.leaves(obs), jax.tree.leaves(final), strict=False)
+    fits = jax.tree.map(np.shape, obs) == jax.tree.map(np.shape, final)
+    if not (fits and all(np.allclose(a[going_on], b[going_on], equal_nan=True) for a, b in pairs)):
+        reason = 'its info["final_observation"] is not the observation that it returns'
+        raise InputError(f"ends episodes by itself, and {reason}. Change both in the same way.", "id")
+
+
+def _check_forgetful(env: Any, params: Any) -> None:
+    """Plays two series of episodes that differ only in what was seen long ago."""
+    twin = _twin(env, _AlwaysEnds)
+    early, late = jax.random.split(jax.random.key(0), (2, 8)), jax.random.split(jax.random.key(1), _TRIAL_STEPS)
+
+    def last(keys: jax.Array) -> PyTree:
+        seen = _play(twin, params, jnp.concatenate([keys, late]), lambda obs, reward, *_: (obs, reward))
+        return jax.tree.map(lambda x: x[-1], seen)
+
+    if not all(np.allclose(x[0], x[1], equal_nan=True) for x in jax.tree.leaves(jax.jit(jax.vmap(last))(early))):
+        raise learns_statistics(type(env).__name__)
+
+
+def check(game: Any) -> None:
+    """Refuses an environment whose true successors cannot be found, or whose wrappers learn statistics."""
+    game.twin = _twin(game.env, _NeverEnds)
+    game.can_end = in_own_precision(game, _can_end)(game.twin, game.defaults)
+    if game.can_end:
+        in_own_precision(game, _check_successors)(game.env, game.defaults)
+    is_wrapped, base = innermost(game.env) is not game.env, innermost(game.env)
+    if is_wrapped and getattr(type(base), "step", None) is Environment.step:
+        in_own_precision(game, _check_forgetful)(game.env, game.defaults)
+
+
+@dataclasses.dataclass
+class Wrapped(Batched):
+    game: Any
+
+    def _both(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> tuple[Move, PyTree]:
+        obs, following, reward, terminated, truncated, info = self.game.env.step(key, state, action, params)
+        final, _, _, *flags, twins_info = self.game.twin.step(jax.random.clone(key), state, action, params)
+        if self.game.can_end:
+            final = where(jnp.logical_or(*flags).reshape(()), twins_info["final_observation"], final)
+        metrics = info.get("metrics", {}), info.get("episode_metrics", {})
+        return Move(final, following, reward, terminated, truncated, *metrics), obs
+
+    def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        def one(key: jax.Array, state: PyTree, action: Any) -> tuple[Move, PyTree]:
+            move, obs = in_own_precision(self.game, self._both)(key, state, action, self.params)
+            return self._tidied(move, state), self._observation(obs)
+
+        move, obs = jax.vmap(one)(jax.random.split(key, self.spec.num_envs), state, action)
+        final = where(move.terminated | move.truncated, move.obs, obs)
+        return move.state, time_step(move._replace(obs=final), obs)

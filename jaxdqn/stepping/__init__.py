@@ -1,0 +1,1 @@
+"""Stepping Gymnasium environments, here or in worker processes. Nothing in it imports JAX, so workers stay light."""
