@@ -26,6 +26,7 @@ class Admitted:
     base: Experiment
     programs: dict[Run, Program]  # of each requested run
     notes: list[str]  # what the history should record of this start
+    kept: list[str]  # of each older default that the directory keeps
     is_resized: bool  # whether `steps` differs from what the directory had
 
     @property
@@ -62,11 +63,15 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
         old, lost = rebuild(base, request, manifest.settings[0])
         programs |= {} if lost else {0: traced.of(old)}
     notes = check_code(manifest, programs, allow_code_change)
-    notes += [f"kept {k} = {v!r}, its default when it began" for k, v in kept_defaults(request, manifest).items()]
+    kept = [
+        f"keeps {k} = {v!r}, which was the default when it began" for k, v in kept_defaults(request, manifest).items()
+    ]
 
     by_run = {run: programs[manifest.runs[run.number].setting] for run in runs}
+    for name in {name for program in programs.values() for name in program.learned} & set(request.keys):
+        raise InputError("is both a swept setting and a metric, which would share a column. Rename one.", name)
     check_origins(manifest, by_run)
-    return Admitted(path, found, manifest, base, by_run, notes, steps_before not in (None, manifest.steps(0)))
+    return Admitted(path, found, manifest, base, by_run, notes, kept, steps_before not in (None, manifest.steps(0)))
 
 
 def _default_paths(request: Request) -> tuple[list[Path], Path]:

@@ -21,6 +21,7 @@ from jaxdqn.store.policies import SavedPolicy
 
 _HARMLESS = ("init_std", "init_bias", "dtype", "noise_sigma", "act_samples", "online_samples", "target_samples")
 """Settings of a network or a head that do not change what its weights stand for."""
+_CHANGE_ANSWERS = ("network", "dtype"), ("head", "act_samples")  # those of them that a probe would notice
 
 
 @functools.lru_cache(maxsize=1)
@@ -66,11 +67,13 @@ def _check_fit(saved: SavedPolicy, run: Run, program: Program) -> None:
         raise refuse("has weights of other shapes. Use the same network, head, normalize_obs and observations.")
     if saved.spec.leaves != program.loop.spec.leaves:
         raise refuse(f"was trained on other observations: {saved.spec.leaves} there, {program.loop.spec.leaves} now.")
-    old, new = _meaning(saved.agent), _meaning(to_table(run.settings.agent))
+    agent = to_table(run.settings.agent)
+    old, new = _meaning(saved.agent), _meaning(agent)
     if changed := [key for key in old if key in new and _differ(old[key], new[key])]:
         lines = "".join(f"\n  {key}: {old[key]!r} there, {new[key]!r} now" for key in changed)
         raise refuse(f"has weights that would stand for other values:{lines}\nSet these as they were.")
-    probe = saved.probe
+    answers_alike = all(saved.agent[part].get(key) == agent[part].get(key) for part, key in _CHANGE_ANSWERS)
+    probe = saved.probe if answers_alike else None
     if probe and not probe.agrees_with(program.probe(run.settings, saved.weights, probe.observations)):
         raise refuse("was trained with a network or head whose code differs from this run's.")
 

@@ -115,7 +115,10 @@ def curves(groups: Sequence[Group], metric: str) -> list[pd.DataFrame]:
     tables, arrays = [], []
     for group in groups:
         rows = group.result.metrics.reindex(columns=["run", "step", metric])
-        table = rows[rows.run.isin(group.runs)].pivot(index="step", columns="run", values=metric).astype(float)
+        rows = rows[rows.run.isin(group.runs)]
+        # Some runs may be part way through an extension. The curve ends where the scores are taken.
+        rows = rows[~(rows.step > rows.step[rows.step >= group.steps].min())]
+        table = rows.pivot(index="step", columns="run", values=metric).astype(float)
         # While training goes on, a curve has the runs that are furthest along.
         reached = rows.groupby("run").step.max().reindex(table.columns)
         failed = np.array([group.result.manifest.runs[run].status == "diverged" for run in table.columns], bool)

@@ -1,6 +1,7 @@
 """`jaxdqn.load_policy`: a saved policy, with the very network that it was trained as."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import flax.errors
+import flax.linen as nn
 import jax
 import numpy as np
 
@@ -106,6 +108,21 @@ def _rebuild(saved: SavedPolicy, overrides: Mapping[str, Any]) -> Agent:
     return _agent(saved.agent, overrides)
 
 
+def _in_trained_form(agent: Agent, saved: SavedPolicy) -> Agent:
+    """A Linen class and an instance of it name their weights differently, and either may be passed for the other."""
+    if not isinstance(agent.network, Custom):
+        return agent
+    module, was_instance = lookup(agent.network.module), "_Adopt_0" in saved.weights.params.get("torso", {})
+    if was_instance and isinstance(module, type) and issubclass(module, nn.Module):
+        return agent.update({"network.module": module()})
+    if isinstance(module, nn.Module) and not was_instance:
+        arguments = {
+            x.name: getattr(module, x.name) for x in dataclasses.fields(module) if x.init and x.name != "parent"
+        }
+        return agent.update({"network.module": functools.partial(type(module), **arguments)})
+    return agent
+
+
 def _is_edited(saved: SavedPolicy, q_function: QFunction) -> bool:
     """Format 1 has no probe. There, the shapes of the weights are all that can be compared."""
     try:
@@ -127,7 +144,7 @@ def open_policy(directory: Path, manifest: Manifest, run: int, overrides: Overri
     """`overrides` outside `agent` are left to the caller."""
     saved = policies.load(directory, manifest, run)
     given = flatten({"agent": nest(overrides or {}).get("agent", {})})
-    q_function = _rebuild(saved, given).q_function(saved.spec)
+    q_function = _in_trained_form(_rebuild(saved, given), saved).q_function(saved.spec)
     if not allow_code_change and _is_edited(saved, q_function):
         raise InputError(
             f"run {run} of {directory} was trained with different code: its network no longer gives the values that it "

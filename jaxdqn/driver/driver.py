@@ -16,6 +16,7 @@ from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver, Status
 from jaxdqn.driver.signals import Signals
 from jaxdqn.driver.wave import Chunk, Wave
+from jaxdqn.envs.base import user_calls
 from jaxdqn.errors import RunError
 from jaxdqn.runtime import cluster
 from jaxdqn.runtime.compiled import Executables
@@ -82,6 +83,8 @@ class Driver:
                     self.saver.finish()
                 if self.directory:
                     self.directory.finish()
+        # One that came during the last save must still end the program, which may have more runs to start.
+        self.halt = self.halt._replace(signal=max(cluster.gather(self._signals.received)))
 
     def _round(self, waves: list[Wave], pool: ThreadPoolExecutor) -> None:
         with ExitStack() as stack:
@@ -127,7 +130,8 @@ class Driver:
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls the user's code. What it raises waits until the runs are saved."""
         try:
-            return function(*arguments)
+            with user_calls.timed():
+                return function(*arguments)
         except BaseException as error:
             self.error = self.error or error
 
@@ -148,11 +152,18 @@ class Driver:
         if wave.is_done or any(self.halt):
             self._conclude(wave)
 
+    def _replaces(self, run: int, outcome: Outcome, scored: bool) -> bool:
+        """A finished result gives way only to a scored one from further on."""
+        stored = self.manifest.runs[run]
+        return (
+            not stored.scores or outcome.status == "diverged" or (scored and (outcome.step or 0) >= (stored.step or 0))
+        )
+
     def _conclude(self, wave: Wave) -> None:
-        """Saves policies and results. An interruption has no time to evaluate, and replaces no finished result."""
+        """Saves policies and results. An interruption has no time to evaluate."""
         scored = wave.is_done or (self.halt.asked and not self.halt.signal)
         outcomes, weights = wave.outcomes(scored), wave.policies()
-        outcomes = {run: own for run, own in outcomes.items() if scored or not self.manifest.runs[run.number].scores}
+        outcomes = {run: own for run, own in outcomes.items() if self._replaces(run.number, own, scored)}
         for run in outcomes:
             save_policy(self.path, run, wave.program, weights[run])
         for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):

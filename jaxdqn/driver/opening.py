@@ -72,7 +72,7 @@ def opening(admitted: Admitted, display: Display) -> Iterator[Opened]:
         bereft = [run for run in concluded if policies.is_lost(path, run.number)]
         catalog = Catalog(path)
         sources = find_sources(admitted, catalog, [*pending, *bereft])
-        directory = Directory(path, manifest, held)
+        directory = Directory(path, manifest, held, [run.number for run in pending or admitted.programs])
         opened = Opened(directory, catalog, {r.number: sources[r.number] for r in pending if r.number in sources})
 
         # Nothing has been written so far, and nothing is refused from here on.

@@ -1,5 +1,9 @@
 """The interface that the trainer steps. N is the number of parallel environments."""
 
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import jax
@@ -45,9 +49,22 @@ def learns_statistics(wrapper: str) -> InputError:
     )
 
 
-class _Counter:
-    count = 0
+class _UserCalls:
+    """Calls of the user's Python in a run: steps of environments on the host, and callbacks."""
+
+    def __init__(self) -> None:
+        self.count = 0  # that have ended
+        self.began: dict[int, float] = {}  # of those under way, by thread
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        self.began[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            self.count += 1
+            self.began.pop(threading.get_ident(), None)
 
 
-host_steps = _Counter()
-"""Goes up whenever an environment on the host takes a step, which shows that a slow one is not stuck."""
+user_calls = _UserCalls()
+"""Shows a cluster's watchdog that a slow environment is not stuck, and that a spinning one is."""

@@ -49,8 +49,8 @@ class Experiment(Trainer):
 def experiment_class(trainer: type[Trainer]) -> type[Experiment]:
     """`Experiment`, with the settings and methods that a subclass of `Trainer` adds. The key `trainer` names it."""
     subclasses = [cls for cls in trainer.__mro__ if cls not in Experiment.__mro__]
-    defined = {name for cls in subclasses for name in vars(cls) if not name.startswith("__")}
-    if not (defined | fields(trainer).keys()) - {"kind", *fields(Experiment)}:
+    overridden = {name for cls in subclasses for name in vars(cls) if name[:2] != "__" and hasattr(Trainer, name)}
+    if not (overridden | fields(trainer).keys()) - {"kind", *fields(Experiment)}:
         return Experiment
     name = name_of(trainer)
     namespace = {

@@ -1,6 +1,7 @@
 """Ends a process of a cluster that is stuck, since its heartbeat would go on and the others would wait for ever.
 
-Compiling, evaluating or saving may rightly take many minutes. What tells a stuck process is that it does no work.
+Compiling, evaluating or saving may rightly take many minutes. What tells a stuck process is that it does no work,
+or that one callback or one step of its environments does not end.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from jaxdqn.envs.base import host_steps
+from jaxdqn.envs.base import user_calls
 
 IDLE_SECONDS = 80.0
 _LOOKS = 16  # within IDLE_SECONDS
@@ -41,15 +42,17 @@ class Watchdog:
     def _watch(self, over: threading.Event) -> None:
         interval, idle_looks = IDLE_SECONDS / _LOOKS, 0
         while idle_looks < _LOOKS:
-            seconds, counts = time.process_time(), (self._meetings, host_steps.count)
+            seconds, counts = time.process_time(), (self._meetings, user_calls.count)
             if over.wait(interval):
                 return
             computed = time.process_time() - seconds > _BUSY_SHARE * interval
-            moved = computed or self._waiting or counts != (self._meetings, host_steps.count)
+            moved = computed or self._waiting or counts != (self._meetings, user_calls.count)
             idle_looks = 0 if moved else idle_looks + 1
+            if any(time.monotonic() - began > IDLE_SECONDS for began in list(user_calls.began.values())):
+                break
         message = (
-            f"jaxdqn: this host has done nothing for {IDLE_SECONDS:.0f} s. A file system, callback or environment is "
-            "stuck. Run the same command again to resume from the last checkpoint.\n"
+            f"jaxdqn: this host has made no progress for {IDLE_SECONDS:.0f} s. A file system, callback or "
+            "environment is stuck. Run the same command again to resume from the last checkpoint.\n"
         )
         # The message has a thread of its own, since what is stuck may be stderr.
         writer = threading.Thread(target=os.write, args=(2, message.encode()), daemon=True)

@@ -120,18 +120,26 @@ class Catalog:
             for share, path in zip(checkpoint.shares, paths, strict=True)
         )
 
+    def _read_index(self, name: str) -> Checkpoint | None:
+        try:
+            index = json.loads((self.root / name / _INDEX).read_bytes())
+        except OSError:
+            return None
+        except ValueError:
+            self.damaged += [self.root / name] if migrations.array_stores(self.root / name / "state") else []
+            return None
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # someone else's
+            return Checkpoint.model_validate(migrations.index(index, name))
+        return None
+
     def survey(self, runs: Sequence[int]) -> dict[int, Checkpoint]:
         """The newest sound checkpoint of each of `runs` that has one. Nothing is written."""
+        contents = set()
         for name in sorted((name for name in self._names if runs and re.fullmatch("[0-9]{6,}", name)), key=int):
-            try:
-                index = migrations.index(json.loads((self.root / name / _INDEX).read_bytes()), name)
-                checkpoint = Checkpoint.model_validate(index)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except (ValueError, KeyError, TypeError):
-                self.damaged += [self.root / name] if (self.root / name / "state").is_dir() else []
-                continue
-            if checkpoint.folder == name:
+            checkpoint = self._read_index(name)
+            # A copy has the original's name in its index or, in format 1, the very same files.
+            if checkpoint and checkpoint.folder == name and (content := repr(checkpoint.shares)) not in contents:
+                contents.add(content)
                 self._remember(checkpoint)
 
         newest, sound = {}, set()

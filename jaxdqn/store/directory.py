@@ -14,7 +14,7 @@ from jaxdqn.errors import InputError, RunError
 from jaxdqn.store import journal, lock, policies, tables
 from jaxdqn.store.files import PARTIAL, read_if_there, replacing
 from jaxdqn.store.journal import METRICS, RECORD, History, Row, journal_path
-from jaxdqn.store.manifest import NAME, Manifest, TableStamp
+from jaxdqn.store.manifest import NAME, Manifest, Stamp, TableStamp
 from jaxdqn.store.migrations import IMPORTED
 
 CONFIG = "config.toml"
@@ -33,10 +33,11 @@ def peek(path: Path) -> bytes | None:
     return None
 
 
-def is_whole(path: Path, manifest: Manifest, runs: Iterable[int]) -> bool:
-    """Whether the files that people use are as the record has them."""
+def is_whole(path: Path, manifest: Manifest, runs: Collection[int]) -> bool:
+    """Whether the record is sound, and the files that people use are as it has them."""
     has_policies = all(policies.is_in_place(path, run) for run in runs)
-    return has_policies and (path / CONFIG).exists() and tables.are_current(path, manifest)
+    has_record = not History(path, manifest, runs).unrecorded
+    return has_policies and has_record and (path / CONFIG).exists() and tables.are_current(path, manifest)
 
 
 @contextmanager
@@ -52,22 +53,29 @@ def writing(path: Path) -> Iterator[None]:
 class Directory:
     """A run directory whose lock is held. Making one writes nothing, and refuses a record that cannot be read."""
 
-    def __init__(self, path: Path, manifest: Manifest, held: filelock.BaseFileLock) -> None:
+    def __init__(self, path: Path, manifest: Manifest, held: filelock.BaseFileLock, runs: Collection[int]) -> None:
+        """`runs` are those to be trained or mended."""
         self.path, self.manifest, self._lock = path, manifest, held
-        numbers = {number for run in manifest.runs for number in run.journals}
-        missing = journal.missing_journals(path, numbers)
-        unrecorded = [run for run, stored in enumerate(manifest.runs) if not missing.isdisjoint(stored.journals)]
-        self._imported = History(path, manifest, unrecorded).rows
-        self._journal = max(numbers | {IMPORTED}) + 1
+        vouched = tables.runs_vouched_for(path, manifest)
+        self._first = vouched if min(runs) >= vouched else 0  # metrics.csv is kept up to this run's rows
+        history = History(path, manifest, range(self._first, len(manifest.runs)))
+        rows = history.rows
+        self._imported = {run: rows[run] for run in history.unrecorded}
+        self._journal = 1 + max((number for run in manifest.runs for number in run.journals), default=IMPORTED)
+        self._written = Stamp()  # of this start's journal
 
     def incomplete(self) -> list[int]:
-        """The runs that had only metrics.csv for a record, and whose last rows it has lost."""
-        last_steps = {run: rows[-1]["step"] if rows else 0 for run, rows in self._imported.items()}
-        return [
-            run
-            for run, step in last_steps.items()
-            if self.manifest.is_done(run) and step < (self.manifest.runs[run].step or 0)
-        ]
+        """The runs that had only metrics.csv for a record, and whose result it has no rows up to."""
+
+        def is_cut(run: int, rows: list[Row]) -> bool:
+            step, values = (
+                self.manifest.runs[run].step or 0,
+                self.manifest.settings[self.manifest.runs[run].setting].values,
+            )
+            is_logged = self.manifest.runs[run].scores or step >= values["log"]["every_steps"]
+            return bool(is_logged) and not (rows and rows[-1]["step"] > step - values["log"]["every_steps"])
+
+        return [run for run, rows in self._imported.items() if is_cut(run, rows)]
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -90,7 +98,7 @@ class Directory:
                 journal_path(self.path, self._journal).write_bytes(b"")
             for run, step in going_on.items():
                 manifest.runs[run].journals = manifest.runs[run].journals | {self._journal: step}
-            if self._imported or any(run < manifest.table.runs for run in going_on):
+            if not self._first:
                 manifest.table = TableStamp()
             self.write_results()
             with replacing(self.path / CONFIG, binary=True) as file:
@@ -103,7 +111,8 @@ class Directory:
         with replacing(self.path / RECORD / f"imported-{self._journal}.csv", binary=True) as file:
             file.write(read_if_there(self.path / METRICS))
         with replacing(journal_path(self.path, self._journal), binary=True) as file:
-            file.write(journal.encode(rows))
+            file.write(line := journal.encode(rows))
+        self.manifest.journals[self._journal] = Stamp().followed_by(line)
         for run in self._imported:
             self.manifest.runs[run].journals = {self._journal: 0}
         names = dict.fromkeys([*self.manifest.columns, *(name for row in rows for name in row)])
@@ -118,7 +127,8 @@ class Directory:
 
     def append(self, rows: list[Row]) -> None:
         with self._writing(), journal_path(self.path, self._journal).open("ab") as file:
-            file.write(journal.encode(rows))
+            file.write(line := journal.encode(rows))
+        self._written = self._written.followed_by(line)
         known = {"run", "step", journal.SINCE, *self.manifest.columns}
         if new := [name for row in rows for name in row if name not in known]:  # a host environment's metrics
             self.manifest.columns = [*self.manifest.columns, *dict.fromkeys(new)]
@@ -133,6 +143,7 @@ class Directory:
         """Rows must reach the disk before any checkpoint or result that comes after them."""
         with self._writing(), journal_path(self.path, self._journal).open("ab") as file:
             os.fsync(file.fileno())
+        self.manifest.journals[self._journal] = self._written
 
     def write_results(self) -> None:
         with self._writing():

@@ -7,7 +7,6 @@ rows. A row's `since` is the step at which its window began, and it replaces the
 import bisect
 import functools
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from jaxdqn.errors import InputError
 from jaxdqn.store import migrations
 from jaxdqn.store.files import read_if_there
-from jaxdqn.store.manifest import Manifest
+from jaxdqn.store.manifest import Manifest, Stamp
 
 RECORD = "record"
 METRICS = "metrics.csv"
@@ -26,11 +25,6 @@ Row = dict[str, Any]
 
 def journal_path(directory: Path, number: int) -> Path:
     return directory / RECORD / f"rows-{number}.jsonl"
-
-
-def missing_journals(directory: Path, numbers: Iterable[int]) -> set[int]:
-    present = set(os.listdir(directory / RECORD)) if (directory / RECORD).is_dir() else set()
-    return {number for number in numbers if f"rows-{number}.jsonl" not in present}
 
 
 def encode(rows: list[Row]) -> bytes:
@@ -59,9 +53,12 @@ class History:
     def __init__(self, directory: Path, manifest: Manifest, runs: Iterable[int]) -> None:
         self._directory, self._journals = directory, {run: dict(manifest.runs[run].journals) for run in runs}
         numbers = set().union(*self._journals.values())
-        self._missing = missing_journals(directory, numbers)
-        self._contents = {number: journal_path(directory, number).read_bytes() for number in numbers - self._missing}
+        paths = {number: journal_path(directory, number) for number in numbers}
+        contents = {number: path.read_bytes() for number, path in paths.items() if path.is_file()}
+        self._contents = {n: data for n, data in contents.items() if manifest.journals.get(n, Stamp()).fits(data)}
+        self._missing = numbers - self._contents.keys()
         self._table = read_if_there(directory / METRICS) if self._missing else b""
+        self.unrecorded = [run for run, own in self._journals.items() if not self._missing.isdisjoint(own)]
 
     def _parse(self, number: int) -> dict[int, list[Row]]:
         *lines, _ = self._contents[number].split(b"\n")  # the last may be half written, by a live or a killed process
@@ -73,7 +70,7 @@ class History:
 
     @functools.cached_property
     def rows(self) -> dict[int, list[Row]]:
-        """Each run's, by step. A run whose journal is missing has what the table shows."""
+        """Each run's, by step. An `unrecorded` run, whose journal is missing or damaged, has what the table shows."""
         parsed = {number: self._parse(number) for number in self._contents}
         parsed |= dict.fromkeys(self._missing, _by_run(migrations.table_rows(self._table, self._directory / METRICS)))
         found: dict[int, list[Row]] = {}

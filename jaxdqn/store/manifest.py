@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any, Literal
 
@@ -59,12 +60,21 @@ class Code(_Model):
     python: str = ""
 
 
-class TableStamp(_Model):
-    """The first `size` bytes of metrics.csv held the rows of the first `runs` runs, and had this checksum."""
+class Stamp(_Model):
+    """Vouches for the start of a file."""
 
-    runs: int = 0
     size: int = 0
     crc: int = 0
+
+    def followed_by(self, content: bytes) -> "Stamp":
+        return Stamp(size=self.size + len(content), crc=zlib.crc32(content, self.crc))
+
+    def fits(self, content: bytes) -> bool:
+        return len(content) >= self.size and zlib.crc32(memoryview(content)[: self.size]) == self.crc
+
+
+class TableStamp(Stamp):
+    runs: int = 0  # the first so many, whose rows are in that start of metrics.csv
 
 
 class Manifest(_Model):
@@ -76,6 +86,7 @@ class Manifest(_Model):
     checked: str = ""  # a digest of the last request that every point was checked against
     kept: dict[str, Any] = {}  # defaults that have changed since, which its runs keep unless they are set
     columns: list[str] = []  # of the metrics, in order
+    journals: dict[int, Stamp] = {}  # of what is known to have reached the disk
     table: TableStamp = TableStamp()
     history: list[dict[str, Any]] = []  # package versions and hardware, at each start that trained
 

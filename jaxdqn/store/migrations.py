@@ -47,7 +47,7 @@ def index(data: dict[str, Any], folder: str) -> dict[str, Any]:
         return data
     share = {"name": "state", "runs": data["runs"], "checksums": data["checksums"]}
     kept = {key: data[key] for key in ("iteration", "arrays", "metrics")}
-    return kept | {"folder": f"{int(folder):06}", "shares": [share]}
+    return kept | {"folder": folder[-6:], "shares": [share]}
 
 
 def array_name(stored: str) -> str:
@@ -106,10 +106,12 @@ def table_rows(data: bytes, path: Path) -> list[dict[str, Any]]:
         raise InputError(f"{path} has no header with `run` and `step`. {advice}")
     wanted = {at: name for at, name in enumerate(names) if name == "run" or (name and at >= names.index("step"))}
 
-    rows = []
+    rows, width, last_line = [], len(names), len(text.splitlines())
     for cells in lines:
-        if len(cells) <= max(wanted) or not any(cells):  # half written by a killed process, or empty
+        is_torn = len(cells) < width and reader.line_num == last_line  # by a killed process
+        if is_torn or not any(cells):
             continue
+        width, cells = len(cells), cells + [""] * len(names)
         row = {}
         for at, name in wanted.items():
             try:

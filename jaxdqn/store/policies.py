@@ -20,7 +20,7 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.policy import Probe
 from jaxdqn.spec import Leaf, Spec
 from jaxdqn.store import migrations
-from jaxdqn.store.files import replacing
+from jaxdqn.store.files import read_if_there, replacing
 from jaxdqn.store.journal import RECORD
 from jaxdqn.store.manifest import Manifest
 
@@ -35,11 +35,20 @@ class SavedPolicy:
 
 
 def _paths(directory: Path, run: int) -> tuple[Path, Path]:
-    return directory / "policies" / f"{run}.npz", directory / RECORD / "policies" / f"{run}.npz"
+    """The record's copy, and the one that people use."""
+    return directory / RECORD / "policies" / f"{run}.npz", directory / "policies" / f"{run}.npz"
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as file:
+            return file.testzip() is None
+    except (OSError, EOFError, NotImplementedError, RuntimeError, zipfile.BadZipFile):
+        return False
 
 
 def _source(directory: Path, run: int) -> Path | None:
-    return next((path for path in _paths(directory, run) if zipfile.is_zipfile(path)), None)
+    return next(filter(_is_sound, _paths(directory, run)), None)
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -49,7 +58,8 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def is_in_place(directory: Path, run: int) -> bool:
-    return zipfile.is_zipfile(_paths(directory, run)[0])
+    recorded, used = map(read_if_there, _paths(directory, run))
+    return bool(used) and used == recorded
 
 
 def is_lost(directory: Path, run: int) -> bool:
@@ -57,10 +67,10 @@ def is_lost(directory: Path, run: int) -> bool:
 
 
 def mend(directory: Path, run: int) -> None:
-    """Makes whichever copy is missing or cut short from the other."""
+    """Makes both copies the same as the record's, or as the other if only that one is sound."""
     if source := _source(directory, run):
         for path in _paths(directory, run):
-            if not zipfile.is_zipfile(path):
+            if read_if_there(path) != source.read_bytes():
                 _write(path, source.read_bytes())
 
 
@@ -108,7 +118,7 @@ def save(directory: Path, run: int, policy: SavedPolicy) -> None:
     }
     content = io.BytesIO()
     np.savez(content, about=json.dumps(about), **{"/".join(map(str, path)): x for path, x in arrays.items()})
-    for path in reversed(_paths(directory, run)):
+    for path in _paths(directory, run):
         _write(path, content.getvalue())
 
 
@@ -135,7 +145,7 @@ def load(directory: Path, manifest: Manifest, run: int) -> SavedPolicy:
         raise InputError(f"run {run} has no policy yet in {directory}.")
     if path is None:
         advice = "Train it again with the same command, which restores it from its last checkpoint."
-        raise InputError(f"{_paths(directory, run)[0]} is missing or damaged. {advice}")
+        raise InputError(f"{_paths(directory, run)[1]} is missing or damaged. {advice}")
     try:
         with np.load(path, allow_pickle=False) as file:
             about = migrations.policy(
@@ -143,7 +153,7 @@ def load(directory: Path, manifest: Manifest, run: int) -> SavedPolicy:
             )
             tree = traverse_util.unflatten_dict({tuple(p): file["/".join(map(str, p))] for p in about["arrays"]})
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is damaged ({error}). Delete it, and the record's copy is used.") from error
+        raise InputError(f"{path} is damaged ({error}).") from error
     weights = Weights(tree["params"], {name: Moments(**moments) for name, moments in tree.get("stats", {}).items()})
     probe = None
     if "probe" in tree:

@@ -36,8 +36,7 @@ def metric_lines(manifest: Manifest, rows: Iterable[Row]) -> bytes:
 
 
 def _is_stamped(content: bytes, manifest: Manifest) -> bool:
-    start = content[: manifest.table.size]
-    return start.startswith(_header(manifest)) and zlib.crc32(start) == manifest.table.crc
+    return manifest.table.size > 0 and content.startswith(_header(manifest)) and manifest.table.fits(content)
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -58,6 +57,10 @@ def write_metrics(directory: Path, manifest: Manifest) -> TableStamp:
     if content != old:
         _replace(directory / METRICS, content)
     return TableStamp(runs=len(manifest.runs), size=len(content), crc=zlib.crc32(content))
+
+
+def runs_vouched_for(directory: Path, manifest: Manifest) -> int:
+    return manifest.table.runs if _is_stamped(read_if_there(directory / METRICS), manifest) else 0
 
 
 def are_current(directory: Path, manifest: Manifest) -> bool:

@@ -6,6 +6,7 @@ import pytest
 
 import jaxdqn
 from jaxdqn.admission import reconcile
+from jaxdqn.analysis import comparison
 from jaxdqn.runtime import fingerprint
 from jaxdqn.store import lock
 from tests.helpers import contents, fail_at, newest_arrays, policy_bits, snapshot, stop_at, tiny
@@ -164,6 +165,8 @@ def test_a_finished_result_stays_until_a_newer_one_replaces_it():
     tiny(changes={"steps": 4000}, seeds=[1], callbacks=[stop_at(3000)])
     columns = ["steps", "seeds", "unfinished", "iqm"]
     assert jaxdqn.report("out").scores[columns].iloc[0].tolist() == [2000, 3, 2, score]
+    (curve,) = comparison.curves(comparison.groups_of([jaxdqn.load_result("out")]), "loss")
+    assert curve.shape[1] == 3 and curve.index[-1] == 2000
     last = tiny(changes={"steps": 4000}, seeds=3).summary
     assert list(last.step) == [4000] * 3
     assert jaxdqn.report("out").scores[columns].iloc[0].tolist() == [4000, 3, 0, last.eval_return.mean()]
@@ -175,8 +178,9 @@ def test_adding_a_setting_does_not_redo_the_stored_ones(monkeypatch):
     tiny(sweep=[{"agent.lr": 0.1}])
     rebuilt, rebuild = [], reconcile.rebuild
     monkeypatch.setattr(reconcile, "rebuild", lambda *arguments: rebuilt.append(1) or rebuild(*arguments))
-    Path("out/record/rows-1.jsonl").write_text("reading this would fail\n")
+    Path("out/record/rows-1.jsonl").unlink()  # reading it would import the table
     assert list(tiny(sweep=[{"agent.lr": 0.2}]).metrics.run.unique()) == [9]
+    assert not list(Path("out/record").glob("imported*"))
     assert len(rebuilt) == 1 and Path("out/metrics.csv").read_text().count("\n") == 1 + 10 * 10
     with pytest.raises(jaxdqn.InputError, match="agent.gamma: 0.99 there, 0.5 now"):
         tiny(changes={"agent.gamma": 0.5}, sweep=[{"agent.lr": 0.3}])

@@ -133,6 +133,8 @@ def test_an_edited_network_is_refused_and_a_harmless_edit_is_not(monkeypatch):
     settings |= {"agent.network": "edited_net:Net", "steps": 200}
     jaxdqn.run(jaxdqn.Trainer(), overrides=settings, out="out", quiet=True)
     trained = jaxdqn.load_policy("out").q([[0, 1, 0, 1]])
+    instance = {"agent.network": importlib.import_module("edited_net").Net()}
+    assert (jaxdqn.load_policy("out", overrides=instance).q([[0, 1, 0, 1]]) == trained).all()
     write(NETWORK + "# a comment\nOTHER = 1\n")
     assert (jaxdqn.load_policy("out").q([[0, 1, 0, 1]]) == trained).all()
     for edit in ("nn.gelu(", "nn.Dense(8)("):

@@ -129,3 +129,10 @@ def test_a_cadence_matches_counting(periods, size):
     for i in range(1, 600):
         expected = i in due, max((d for d in due if d < i), default=0), min(d for d in due if d > i)
         assert (cadence.is_due(i), cadence.before(i), cadence.after(i)) == expected
+
+
+def test_a_signal_during_the_last_save_still_ends_the_program(monkeypatch):
+    monkeypatch.setattr("jaxdqn.driver.saver.Saver.finish", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        tiny()
+    assert jaxdqn.load_result("out").summary.status[0] == "finished"

@@ -132,10 +132,15 @@ def test_a_save_that_fails_on_one_host_is_reported_and_training_goes_on():
         (
             replacing("jaxdqn.store.arrays:write", "time.sleep(1000)")
             + "\nimport jaxdqn.runtime.watchdog as dog; dog.IDLE_SECONDS = 8",
-            ["lost contact", "has done nothing"],
+            ["lost contact", "no progress"],
+        ),
+        (
+            replacing("jaxdqn.driver.signals:Signals.pass_on", "exec('while True: pass')")
+            + "\nimport jaxdqn.runtime.watchdog as dog; dog.IDLE_SECONDS = 8",
+            ["lost contact", "no progress"],
         ),
     ],
-    ids=["raises", "hangs"],
+    ids=["raises", "hangs", "spins"],
 )
 def test_a_fault_on_one_host_ends_both(fault, messages):
     processes = hosts([*tiny_arguments(), "--seeds", 2, "--out", "out"], before=("", fault))

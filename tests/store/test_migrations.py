@@ -93,3 +93,20 @@ def test_a_newer_format_asks_for_an_upgrade():
     manifest.write_text(manifest.read_text().replace('"format": 1', f'"format": {migrations.FORMAT + 1}'))
     with pytest.raises(jaxdqn.InputError, match="Upgrade jaxdqn"):
         jaxdqn.load_policy("out")
+
+
+def test_rows_that_an_old_table_has_lost_are_reported(capsys):
+    table = Path(shutil.copytree(FIXTURES / "0.2.0/inline/run", "out"), "metrics.csv")
+    clean = jaxdqn.load_result("out").metrics
+    table.write_text(table.read_text().replace("\n", ",notes\n", 1))
+    assert jaxdqn.load_result("out").metrics.drop(columns="notes").equals(clean)
+    table.unlink()
+    resume("out")
+    assert "only record of run 0, 1, and it has lost rows" in capsys.readouterr().err
+
+
+def test_a_users_copies_of_an_old_checkpoint_stay():
+    root = Path(shutil.copytree(FIXTURES / "0.2.0/inline/run", "out"), "checkpoints")
+    copies = [snapshot(shutil.copytree(root / "000000", root / name)) for name in ("000007", "20260101")]
+    resume("out", overrides={"checkpoint.seconds": 0})
+    assert [snapshot(root / name) for name in ("000007", "20260101")] == copies and not (root / "000000").exists()

@@ -28,7 +28,8 @@ def test_no_row_depends_on_the_table():
 def test_an_extension_without_checkpoints_keeps_every_row_meanwhile(capsys):
     first = tiny()
     shutil.rmtree("out/checkpoints")
-    assert tiny(changes={"steps": 3000}, callbacks=[stop_at(400)]).metrics.equals(first.metrics)
+    meanwhile = tiny(changes={"steps": 3000}, callbacks=[stop_at(400)])
+    assert meanwhile.metrics.equals(first.metrics) and meanwhile.summary.equals(first.summary)
     assert "trains from the start" in capsys.readouterr().err
     assert jaxdqn.report("out").scores.iqm[0] == first.summary.eval_return[0]
     tiny(changes={"steps": 3000})
@@ -70,3 +71,15 @@ def test_a_policy_that_was_cut_short_loads_from_the_record():
     assert (jaxdqn.load_policy("out").q([[0, 0, 0, 0]]) == expected).all()
     tiny()
     assert policy_bits("out", 0) == before
+
+
+@pytest.mark.parametrize("harm", [lambda data: data[:700], lambda data: data[:700] + bytes(50) + data[750:]])
+def test_a_damaged_record_is_made_again_from_a_sound_table(harm):
+    tiny()
+    journal = Path("out/record/rows-1.jsonl")
+    journal.write_bytes(harm(journal.read_bytes()))
+    tiny(changes={"steps": 3000})
+    Path("out/metrics.csv").unlink()
+    tiny(changes={"steps": 3000})
+    tiny("whole", {"steps": 3000, "horizon": 2000})
+    assert contents("out") == contents("whole")

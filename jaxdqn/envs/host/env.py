@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxdqn.envs.base import TimeStep, host_steps
+from jaxdqn.envs.base import TimeStep, user_calls
 from jaxdqn.spec import PyTree, Spec
 from jaxdqn.stepping.group import Arrays, Sums
 
@@ -64,7 +64,6 @@ class Session:
             logging.getLogger(__name__).exception("The environment raised an error.")
             self.close()
             raise
-        host_steps.count += 1
 
 
 def _call_host(fill: Callable[..., None], shapes: list[jax.ShapeDtypeStruct], message: jax.Array) -> list[jax.Array]:
@@ -100,7 +99,8 @@ class HostEnv:
         """`message` is the handle and then the actions. Each array that crosses costs time, so few do."""
         session = Session.of(message[0])
         outcome[3] = session.handle
-        session.call(session.simulators.step, self.translate(message[1:]), Arrays(outcome[:3], observations))
+        with user_calls.timed():
+            session.call(session.simulators.step, self.translate(message[1:]), Arrays(outcome[:3], observations))
 
     def _call(self, fill: Callable[..., None], message: jax.Array) -> tuple[PyTree, TimeStep]:
         count = self.spec.num_envs
