@@ -20,7 +20,7 @@ _GPU_SECONDS = 6.5 * 60  # nothing new starts after this, so that the whole ends
 def main(names: tuple[str, ...], repeats: int, peers: str | None, out: Path) -> None:
     """Measure the workloads, the curves and the time to solve CartPole, or only NAMES.
 
-    NAMES may also be: capacity, variants, overhead, memory, startup, scaling, replay, environments.
+    NAMES may also be: capacity, variants, overhead, workers, memory, startup, scaling, replay, environments.
     Results are added to OUT/speed.json and drawn in OUT/speed.png.
     """
     began = time.monotonic()

@@ -42,7 +42,12 @@ class Setup:
     def __init__(self, config: dict[str, Any]) -> None:
         self.agent, self.count = config["agent"], config["env"]["num_envs"]
         self.stack, self.steps = config["env"].get("frame_stack", 1), config["steps"]
-        if ":" in config["env"]["id"]:
+        if config["env"]["id"].startswith("craftax:"):
+            from benchmarks.optimistic import Optimistic
+
+            self.env = Optimistic(config["env"]["id"].removeprefix("craftax:"))
+            self.params = self.env.env.default_params
+        elif ":" in config["env"]["id"]:
             from benchmarks.screens import make
 
             self.env, self.params = make()
@@ -72,7 +77,7 @@ class Setup:
         epsilon = jnp.clip(1 - 0.95 * c["steps"] / (0.2 * self.steps), 0.05)
         random = jax.random.randint(draw, (self.count,), 0, q.shape[-1])
         action = jnp.where(jax.random.uniform(coin, (self.count,)) < epsilon, random, q.argmax(-1))
-        step = jax.vmap(self.env.step, (0, 0, 0, None))
+        step = getattr(self.env, "step_all", None) or jax.vmap(self.env.step, (0, 0, 0, None))
         obs, env, reward, terminated, truncated, _ = step(
             jax.random.split(env_key, self.count), c["env"], action, self.params
         )

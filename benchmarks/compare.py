@@ -55,6 +55,7 @@ def workloads(on_gpu: bool) -> dict[str, tuple[str, Config, tuple[str, ...]]]:
             "pqn": ("pqn", {"steps": 4096 * 100}, ("baseline",)),
             "pqn-16": ("pqn", {"seeds": 16, "steps": 4096 * 25}, ("baseline",)),
             "nature": ("nature", {"steps": 32 * 252}, ("baseline",)),
+            "craftax": ("craftax", {"env.num_envs": 1024, "steps": 32_768 * 30}, ("baseline",)),
         }
     return {
         "small": ("small", {}, ("baseline", "rejax", "sb3")),
@@ -64,6 +65,7 @@ def workloads(on_gpu: bool) -> dict[str, tuple[str, Config, tuple[str, ...]]]:
         "pixel-8": ("pixel", {"seeds": 8, "steps": 128 * 302}, ("baseline",)),
         "pqn": ("pqn", {}, ("baseline",)),
         "nature": ("nature", {}, ("baseline",)),
+        "craftax": ("craftax", {}, ("baseline",)),
         "host": ("host", {}, ("sb3",)),
     }
 
@@ -72,6 +74,7 @@ def flops_per_step(config: Config) -> float:
     """The matrix products of acting and learning, for each environment step."""
     agent, network, name = config["agent"], config["agent"]["network"], config["env"]["id"]
     side, depth, actions = (1, 4, 2) if "CartPole" in name else (10, 4, 3) if "MinAtar" in name else (84, 4, 2)
+    side, depth, actions = (1, 1345, 17) if "Craftax" in name else (side, depth, actions)
     layers = []
     for channels, size, stride in zip(
         *(network.get(key, ()) for key in ("channels", "kernels", "strides")), strict=True

@@ -93,6 +93,13 @@ def overhead(repeats: int) -> dict[str, Any]:
     return _interleaved({name: functools.partial(_rate, "small", own) for name, own in cases.items()}, repeats)
 
 
+def workers(repeats: int) -> dict[str, Any]:
+    """`host` on an environment that computes for 1 ms at every step."""
+    slow = {"env.id": "benchmarks.burning:make", "steps": 4000}
+    cases = {f"{count} workers": functools.partial(_rate, "host", slow | {"env.workers": count}) for count in (0, 2)}
+    return _interleaved(cases, repeats)
+
+
 def _fresh(function: str, *arguments: Any, **variables: str) -> Any:
     script = f"import json; from benchmarks import costs; print(json.dumps(costs.{function}(*{arguments!r})))"
     return json.loads(python("-c", script, **variables))
@@ -251,7 +258,7 @@ def environments(repeats: int) -> dict[str, Any]:
     }
 
 
-SECTIONS = (curves, capacity, variants, overhead, memory, startup, scaling, replay, environments)
+SECTIONS = (curves, capacity, variants, overhead, workers, memory, startup, scaling, replay, environments)
 
 
 def measure(name: str, repeats: int) -> dict[str, Any]:

@@ -89,9 +89,7 @@ def in_original_minatar(policy: Any, game: str, seed: int) -> dict[str, float]:
 
 
 def _minatar(preset: str, games: tuple[str, ...], seeds: int, **overrides: Any) -> tuple[Any, pd.DataFrame]:
-    # Freeway's 2,500 steps are a rule of the game, not a cap.
-    limits = {game: 2500 if game == "Freeway" else 2**31 - 1 for game in games}
-    sweep = [{"env.id": f"{game}-MinAtar", "env.params.max_steps_in_episode": limit} for game, limit in limits.items()]
+    sweep = {"env.id": [f"{game}-MinAtar" for game in games]}
     result = train(preset, preset, seeds, sweep=sweep, overrides=overrides)
     table, load = scores(preset, result), functools.partial(jaxdqn.load_policy, result.path)
     rows = zip(result.runs, table.env, table.seed, strict=True)

@@ -120,7 +120,7 @@ def probe_observations(spec: Spec, weights: Weights) -> list[np.ndarray]:
     for i, leaf in enumerate(spec.leaves):
         shape = (_PROBE_ROWS, *leaf.shape)
         x: Any
-        if moments := weights.stats.get(str(i)):
+        if not leaf.categories and (moments := weights.stats.get(str(i))):
             x = moments.mean + np.sqrt(moments.variance) * rng.normal(size=shape)
         elif leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"):
             x = leaf.start + rng.integers(

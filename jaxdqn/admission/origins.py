@@ -19,7 +19,16 @@ from jaxdqn.store import policies
 from jaxdqn.store.manifest import NAME, Manifest, read_manifest
 from jaxdqn.store.policies import SavedPolicy
 
-_HARMLESS = ("init_std", "init_bias", "dtype", "noise_sigma", "act_samples", "online_samples", "target_samples")
+_HARMLESS = (
+    "init_std",
+    "init_bias",
+    "init_output",
+    "dtype",
+    "noise_sigma",
+    "act_samples",
+    "online_samples",
+    "target_samples",
+)
 """Settings of a network or a head that do not change what its weights stand for."""
 _CHANGE_ANSWERS = ("network", "dtype"), ("head", "act_samples")  # those of them that a probe would notice
 

@@ -79,7 +79,7 @@ class Agent(Part):
     explorer: Explorer = EpsilonGreedy()
     """How actions are drawn in training."""
     normalize_obs: bool = True
-    """Scale inputs by their declared bounds, or else their running moments. Not binary, one-hot or pixel ones."""
+    """Scale inputs by their declared bounds or running moments, and centre one-hot grids. Not flags or pixels."""
     reward_scale: Positive = 1.0
     """Multiplies rewards for learning. Returns and Q-values are reported without it."""
     reward_clip: Positive | None = None
@@ -161,7 +161,7 @@ class Agent(Part):
     def _explore(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array, Prediction]:
-        online = state.online._replace(stats=inputs.update_stats(state.online.stats, obs))
+        online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs))
         values = self.q_function(spec)(online, obs, "act", noise_key_of(key))
         action = self.explorer(key, values._replace(q=values.q / self.reward_scale), self._explorer_step(spec, tick))
         return state._replace(online=online), action.astype(jnp.int32), values

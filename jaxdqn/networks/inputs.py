@@ -15,7 +15,7 @@ MOST_DEVIATIONS = 16.0  # loose bounds may shrink an input only this far
 
 
 class Moments(NamedTuple):
-    mean: jax.Array  # shaped as the leaf
+    mean: jax.Array  # shaped as the network's input
     variance: jax.Array
     batches: jax.Array  # [] float32, so it cannot overflow
     middle: jax.Array  # of the declared bounds
@@ -31,6 +31,18 @@ def is_normalised(leaf: Leaf) -> bool:
     return not (leaf.is_image or leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"))
 
 
+def is_centred(leaf: Leaf) -> bool:
+    """Most of a one-hot grid never changes. With its mean taken away, what is left is what moves."""
+    return leaf.is_image and leaf.categories > 0
+
+
+def _floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
+    if leaf.categories:
+        return jax.nn.one_hot(raw.astype(jnp.int32) - leaf.start, leaf.categories).reshape(*raw.shape[:-1], -1)
+    x = raw.astype(jnp.float32)
+    return x * (1 / (leaf.top or 255)) if leaf.top or leaf.dtype == "uint8" else x
+
+
 def init_stats(spec: Spec) -> Stats:
     boxes = [
         ((low + high) / 2, (high - low) / 2) if max(-low, high) <= WIDEST_BOUNDS else (0, 0)
@@ -38,23 +50,24 @@ def init_stats(spec: Spec) -> Stats:
     ]
 
     def start(leaf: Leaf) -> Moments:
-        box = np.array(boxes, np.float32).T if boxes else np.zeros((2, *leaf.shape), np.float32)
-        return Moments(jnp.zeros(leaf.shape), jnp.ones(leaf.shape), jnp.zeros(()), *map(jnp.asarray, box))
+        shape = (*leaf.shape[:-1], leaf.shape[-1] * (leaf.categories or 1))
+        box = np.array(boxes, np.float32).T if boxes else np.zeros((2, *shape), np.float32)
+        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()), *map(jnp.asarray, box))
 
-    return {str(i): start(leaf) for i, leaf in enumerate(spec.leaves) if is_normalised(leaf)}
+    return {str(i): start(leaf) for i, leaf in enumerate(spec.leaves) if is_normalised(leaf) or is_centred(leaf)}
 
 
-def update_stats(stats: Stats, obs: PyTree) -> Stats:
+def update_stats(spec: Spec, stats: Stats, obs: PyTree) -> Stats:
     """Folds in a batch [N, ...]. Every batch must be the same size."""
 
     def fold(old: Moments, x: jax.Array) -> Moments:
-        x, share = x.astype(jnp.float32), 1 / (old.batches + 1)
+        share = 1 / (old.batches + 1)
         shift = x.mean(0) - old.mean
         variance = (1 - share) * (old.variance + share * shift**2) + share * x.var(0)
         return old._replace(mean=old.mean + share * shift, variance=variance, batches=old.batches + 1)
 
-    leaves = jax.tree.leaves(obs)
-    return {name: fold(moments, leaves[int(name)]) for name, moments in stats.items()}
+    arrays = list(map(_floats, spec.leaves, jax.tree.leaves(obs)))
+    return {name: fold(moments, arrays[int(name)]) for name, moments in stats.items()}
 
 
 def _normalise(x: jax.Array, moments: Moments) -> jax.Array:
@@ -75,12 +88,8 @@ def scale(spec: Spec, stats: Stats, obs: PyTree) -> PyTree:
     arrays, structure = jax.tree.flatten(obs)
     scaled = []
     for i, (leaf, raw) in enumerate(zip(spec.leaves, arrays, strict=True)):
-        x = raw.astype(jnp.float32)
-        if leaf.categories:
-            x = jax.nn.one_hot(raw.astype(jnp.int32) - leaf.start, leaf.categories).reshape(*raw.shape[:-1], -1)
-        elif leaf.top or leaf.dtype == "uint8":
-            x = x * (1 / (leaf.top or 255))
-        elif str(i) in stats:
-            x = _normalise(x, stats[str(i)])
+        x = _floats(leaf, raw)
+        if moments := stats.get(str(i)):
+            x = x - moments.mean if is_centred(leaf) else _normalise(x, moments)
         scaled.append(x)
     return jax.tree.unflatten(structure, scaled)

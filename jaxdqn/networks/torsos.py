@@ -25,6 +25,8 @@ class Network(Part):
     """Draw weights from a normal of this σ, truncated at 2σ. `none` is LeCun normal."""
     init_bias: float = 0.0
     """The initial value of every bias."""
+    init_output: Annotated[float, Field(ge=0)] = 1.0
+    """A factor on the output layer's initial weights. The automatic network for one-hot grids has 0."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The type that hidden layers compute in. Parameters, outputs and the loss stay float32."""
 
@@ -38,7 +40,10 @@ class Network(Part):
         return {"kernel_init": kernel, "bias_init": init.constant(self.init_bias), "dtype": self.dtype}
 
     def dense(self, x: jax.Array, width: int, output: bool = False) -> jax.Array:
-        options: dict[str, Any] = self._options() | ({"dtype": "float32"} if output else {})
+        options = self._options()
+        if output:
+            draw = options["kernel_init"]
+            options |= {"dtype": "float32", "kernel_init": lambda *arguments: self.init_output * draw(*arguments)}
         return layers.Dense(width, **options)(x)
 
     def activate(self, x: jax.Array) -> jax.Array:
@@ -131,6 +136,10 @@ class _Adopt(nn.Module):
 def default_network(spec: Spec) -> Network:
     """An MLP for vectors, one convolution for small grids, and the Nature CNN for screens."""
     side = min((min(leaf.shape[:2]) for leaf in spec.leaves if leaf.is_image), default=0)
+    # Such worlds tend to pay 1 at their end. Random first values are as large as that, and take long to fade.
+    start: dict[str, Any] = (
+        {"init_output": 0.0} if any(leaf.is_image and leaf.categories for leaf in spec.leaves) else {}
+    )
     if side >= 36:
-        return CNN(channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,))
-    return CNN() if side >= 3 else MLP()
+        return CNN(channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,), **start)
+    return CNN(**start) if side >= 3 else MLP(**start)

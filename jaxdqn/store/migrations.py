@@ -18,6 +18,9 @@ FORMAT = 2
 IMPORTED = 0
 """The journal that holds the rows read from a metrics.csv, which was format 1's only record of them."""
 
+ADDED_SETTINGS = {"env.encoding": "auto", "agent.network.init_output": 1.0}
+"""Since format 1, with their defaults. At those they are no part of a directory's name, so older names still hold."""
+
 RENAMED_ARRAYS: dict[str, str] = {}
 """A checkpoint's arrays are named by their fields' path. After renaming a field, map its old path to the new one."""
 
@@ -29,6 +32,7 @@ def manifest(data: dict[str, Any]) -> dict[str, Any]:
         envs = [point["values"]["env"] for point in data["settings"]]
         for point, env in zip(data["settings"], envs, strict=True):
             point["is_exact"], env["encoding"] = False, "raw"
+            point["values"]["agent"]["network"]["init_output"] = 1.0
         data["kept"] = {"env.encoding": "raw"}
         if envs and all(str(env["id"]).startswith("gymnasium:ALE/") for env in envs):
             # Its Atari games had neither frame skip nor sticky actions, unless these were set.

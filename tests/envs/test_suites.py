@@ -91,7 +91,7 @@ def test_jumanji_transitions():
         state, timestep = env.step(state, jnp.stack([index // 10, index % 10]))
         return timestep.observation._asdict(), timestep.reward, timestep.last(), state.step_count == 10
 
-    wrapped = jumanji.wrappers.AutoResetWrapper(jumanji.make("Tetris-v0", time_limit=10))
+    wrapped = pytest.importorskip("jumanji.wrappers").AutoResetWrapper(jumanji.make("Tetris-v0", time_limit=10))
     assert check_stored({"id": wrapped}, by_hand, 300)[0] == {"terminated", "cut"}
 
 
@@ -120,9 +120,9 @@ def test_xminigrid_transitions():
 # A task of each suite, its steps, and a return that a random policy stays well below.
 LEARNED = {
     "pgx:minatar-breakout": (50_000, 3),
-    "jumanji:Snake-v1": (60_000, 3),
-    "navix:Navix-Empty-Random-6x6-v0": (30_000, 0.9),
-    "xminigrid:MiniGrid-EmptyRandom-6x6": (30_000, 0.85),
+    "jumanji:Game2048-v1": (60_000, 1600),
+    "navix:Navix-Empty-5x5-v0": (20_000, 0.9),
+    "xminigrid:MiniGrid-EmptyRandom-6x6": (20_000, 0.85),
 }
 
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxdqn
 from jaxdqn.networks import MLP, Implicit, Scalar, inputs
 from jaxdqn.networks.heads import NoisyDense, _cosines
 from jaxdqn.networks.qfunction import QFunction, Weights
@@ -65,7 +66,7 @@ def test_iqn_embeds_cosines_and_draws_a_count_for_each_role():
 @pytest.mark.parametrize("batch", [1, 8])
 def test_running_statistics_match_numpy(batch):
     data = np.random.default_rng(0).normal([5, -100, 7], [0.01, 20, 0], size=(200, batch, 3)).astype(np.float32)
-    stats, _ = jax.lax.scan(lambda s, x: (inputs.update_stats(s, x), None), inputs.init_stats(SPEC), data)
+    stats, _ = jax.lax.scan(lambda s, x: (inputs.update_stats(SPEC, s, x), None), inputs.init_stats(SPEC), data)
     flat = data.reshape(-1, 3).astype(float)
     expected = (flat - flat.mean(0)) / np.sqrt(np.maximum(flat.var(0), 1e-6))
     np.testing.assert_allclose(inputs.scale(SPEC, stats, jnp.asarray(flat)), expected, atol=2e-3)
@@ -74,7 +75,7 @@ def test_running_statistics_match_numpy(batch):
 def test_tight_bounds_map_to_one_and_loose_ones_do_little_harm():
     spec = Spec(SPEC.leaves, 2, bounds=((-1, 3), (-900, 900), (0, np.inf)))
     data = jnp.array([[0.0] * 3, [2.0] * 3])  # mean 1, deviation 1
-    stats = inputs.update_stats(inputs.init_stats(spec), data)
+    stats = inputs.update_stats(spec, inputs.init_stats(spec), data)
     np.testing.assert_allclose(inputs.scale(spec, stats, jnp.full((1, 3), 3.0)), [[1, 3 / 16, 2]])
 
 
@@ -84,3 +85,12 @@ def test_binary_pixel_and_discrete_inputs_are_not_normalised():
     _, pixels, _, state = inputs.scale(spec, {}, [jnp.full((1, *x.shape), 2, x.dtype) for x in spec.leaves])
     np.testing.assert_allclose(pixels, 2 / 255, rtol=1e-6)
     np.testing.assert_array_equal(state, [[0, 0, 1]])
+
+
+def test_a_one_hot_grid_is_centred_and_its_values_start_at_zero():
+    spec, grids = Spec((Leaf((3, 3, 1), "int8", 2),), 2), np.zeros((4, 3, 3, 1), np.int8)
+    grids[0, 1, 1] = 1
+    seen = inputs.scale(spec, inputs.update_stats(spec, inputs.init_stats(spec), grids), grids)
+    assert np.count_nonzero(seen) == 8 and seen[:, 1, 1, 1].tolist() == [0.75, -0.25, -0.25, -0.25]
+    agent = jaxdqn.DQN().resolve(spec, 100)
+    assert not agent.q_function(spec)(agent.init(spec, jax.random.key(0)).online, grids).q.any()
