@@ -95,7 +95,7 @@ def overhead(repeats: int) -> dict[str, Any]:
 
 def workers(repeats: int) -> dict[str, Any]:
     """`host` on an environment that computes for 1 ms at every step."""
-    slow = {"env.id": "benchmarks.burning:make", "steps": 4000}
+    slow = {"env.id": "benchmarks.burning:make", "steps": 10_000}
     cases = {f"{count} workers": functools.partial(_rate, "host", slow | {"env.workers": count}) for count in (0, 2)}
     return _interleaved(cases, repeats)
 

@@ -79,7 +79,7 @@ class Wave:
         if not self._executor:
             return
         if source:
-            self._executor.compiled.prepare("advance")
+            self._executor.compiled.prepare("advance", "evaluate")
             carries = read_carries(path, self.program, {run.number: sources[run.number] for run in self.own})
             self._executor.restore([carries[run.number] for run in self.own])
             if self.program.source.is_outside:
@@ -125,7 +125,6 @@ class Wave:
         began = time.perf_counter()
         reading = self._executor.advance(span)
         seconds = (time.perf_counter() - began) / max(1, int(span.stop - span.start))
-        self._executor.compiled.prepare("evaluate")
         self._finite = reading.finite.tolist()
         if not (self.is_done or self._logging.is_due(self.iteration)):
             return Chunk([], seconds)

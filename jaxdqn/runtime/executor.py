@@ -53,7 +53,7 @@ class Executor:
         return jax.tree.map(copy, *trees)
 
     def start(self, seeds: Sequence[int], weights: Sequence[Weights | None]) -> None:
-        self.compiled.prepare("advance", "start")
+        self.compiled.prepare("advance", "start", "evaluate")
         start, place = self.compiled["start"], self.compiled.place
         origins = list(zip(map(np.uint32, seeds), weights, strict=True))
         self._hold(lambda stack: start(stack.hyper, *place(origins[stack.runs])))

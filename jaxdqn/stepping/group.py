@@ -43,6 +43,10 @@ class Arrays(NamedTuple):
     outcome: np.ndarray  # [3, N] rewards, terminated, truncated
     observations: Sequence[np.ndarray]  # for each field [2, N, size]: what to act on next, and the true successor
 
+    @property
+    def all(self) -> list[np.ndarray]:
+        return [self.outcome, *self.observations]
+
     @classmethod
     def empty(cls, fields: Sequence[Field], count: int) -> "Arrays":
         return cls(np.zeros((3, count), np.float32), [np.empty((2, count, x.size), x.dtype) for x in fields])

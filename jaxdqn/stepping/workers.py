@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from jaxdqn.stepping.group import Arrays, Group, Recipe, Sums
 
@@ -27,6 +29,9 @@ def serve(descriptor: int) -> None:
     """Answers requests until the other end closes. A signal to the whole job is for the trainer, which saves first."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), lambda *_: None)
+    with contextlib.suppress(AttributeError, OSError):  # Linux only
+        # Otherwise a worker that wakes takes the trainer's core before the trainer has woken the others.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     connection, group = Connection(descriptor), None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -39,10 +44,12 @@ def serve(descriptor: int) -> None:
                 assert group is not None
                 if request == "step":
                     group.step(payload, arrays)
-                answer = arrays if request in ("open", "step") else getattr(group, request)()
+                # Bytes cross several times as fast as arrays.
+                is_step = request in ("open", "step")
+                answer = [x.tobytes() for x in arrays.all] if is_step else getattr(group, request)()
             except Exception as error:
                 answer = RuntimeError(f"in a worker:\n{traceback.format_exc()}{type(error).__name__}: {error}")
-            connection.send(answer)
+            connection.send_bytes(pickle.dumps(answer))
     if group:
         group.close()
 
@@ -58,7 +65,7 @@ class Worker:
 
     def ask(self, request: str, payload: Any = None) -> None:
         with contextlib.suppress(ConnectionError):  # `answer` says how it ended
-            self._connection.send((request, payload))
+            self._connection.send_bytes(pickle.dumps((request, payload)))
 
     def answer(self) -> Any:
         try:
@@ -94,12 +101,10 @@ class Workers:
         self._is_in_step = True
         return answers
 
-    def _gather(self, answers: list[Arrays], arrays: Arrays) -> None:
+    def _gather(self, answers: list[list[bytes]], arrays: Arrays) -> None:
         for share, answer in zip(self._shares.values(), answers, strict=True):
-            for whole, part in zip(
-                [arrays.outcome, *arrays.observations], [answer.outcome, *answer.observations], strict=True
-            ):
-                whole[:, share] = part
+            for whole, data in zip(arrays.all, answer, strict=True):
+                whole[:, share] = np.frombuffer(data, whole.dtype).reshape(len(whole), -1, *whole.shape[2:])
 
     def _worker(self) -> Worker:
         try:
