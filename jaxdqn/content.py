@@ -9,17 +9,20 @@ import importlib.util
 import random
 import sys
 import sysconfig
+import time
 import types
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from jaxdqn import bytecode
 
 _SIMPLE = (types.NoneType, bool, int, float, complex, str, bytes, types.EllipsisType)
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<frozen ")
+_STARTED = psutil.Process().create_time()
 _GENERATOR_ATTRIBUTES = ("_np_random", "_np_random_seed")  # Gymnasium's, which are seeded anew before any use
 
 
@@ -28,15 +31,46 @@ class Digest(NamedTuple):
     is_whole: bool  # false if it met an object that keeps its contents to itself, such as a connection
 
 
+def _joined(parts: Iterable[str]) -> str:
+    return hashlib.sha256(";".join(parts).encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _is_clock_reading(value: Any) -> bool:
+    """Such as a global `START = time.time()`. The process's start is known only to a second or so."""
+    return type(value) is float and _STARTED - 2 <= value <= time.time()
+
+
+class Survey(NamedTuple):
+    """Of some code, and all that it refers to."""
+
+    packages: Collection[str]
+    changed: set[str]  # the names that it writes to
+    read: set[str]  # those that it reads, other than to write to them or to check a count
+    changing_values: list[Any]  # what stands under the names that are both
+    generators: tuple[Any, ...]  # Python's generators and NumPy's bit generators
+
+
 class Reader:
-    """Digests of several values that share code. `packages` count as the user's although they are installed."""
+    """Digests of several values that share code.
+
+    `packages` count as the user's although they are installed. Data under the names in `changing` is passed over.
+    `tree` gets the parts of each digest, for `steady`.
+    """
 
     def __init__(
-        self, packages: Collection[str] = (), changing: Collection[str] = (), skip: Iterable[Any] = ()
+        self,
+        packages: Collection[str] = (),
+        changing: Collection[str] = (),
+        skip: Iterable[Any] = (),
+        tree: dict[str, Any] | None = None,
     ) -> None:
-        self._packages, self._changing = packages, changing
-        self._seen: dict[int, tuple[Any, str]] = {id(value): (value, "skipped") for value in skip}
-        self.changed: set[str] = set()  # the globals and class attributes that the code read so far writes to
+        self._packages, self._changing = tuple(f"{name}." for name in packages), changing
+        shared = random._inst, np.random.mtrand._rand  # type: ignore[attr-defined]
+        self._seen: dict[int, tuple[Any, str]] = {id(value): (value, "skipped") for value in (*skip, *shared)}
+        self._tree = {} if tree is None else tree
+        self.uses: list[bytecode.Uses] = []  # of the user's functions read so far
+        self.named: list[tuple[str, Any]] = []  # the globals and class attributes among what was read
+        self.generators: list[Any] = []
         self.is_whole = True
 
     def __call__(self, value: Any) -> str:
@@ -44,24 +78,30 @@ class Reader:
             return repr(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "cycle"
+            if isinstance(value, np.random.BitGenerator) or type(value) is random.Random:
+                self.generators.append(value)
             try:
-                parts = self._parts(value)
+                parts = [type(value).__name__, *map(str, self._parts(value))]
             except Exception:  # an object may refuse to be looked into in any way it likes
-                parts, self.is_whole = [], False
-            sha = hashlib.sha256(type(value).__name__.encode())
-            for part in parts:
-                sha.update(part if isinstance(part, bytes) else f"{part};".encode(errors="backslashreplace"))
-            self._seen[id(value)] = value, sha.hexdigest()[:16]
+                parts, self.is_whole = [type(value).__name__], False
+            self._seen[id(value)] = value, _joined(parts)
+            self._tree[self._seen[id(value)][1]] = parts
         return self._seen[id(value)][1]
 
     def _is_own(self, module: str | None, file: str | None) -> bool:
-        if (module or "").partition(".")[0] in self._packages or module == "__main__":
+        if f"{module}.".startswith(self._packages) or module == "__main__":
             return True
         return file is not None and not (file.startswith(_LIBRARY_FOLDERS) or "-packages" in file)
 
     def _named(self, values: Mapping[str, Any]) -> list[str]:
-        """What the code itself keeps changing, such as a count of steps or a log, is no part of what it is."""
-        return [f"{name}={self(values[name])}" for name in sorted(values) if name not in self._changing]
+        parts = []
+        for name, value in sorted(values.items()):
+            is_data = not (callable(value) or isinstance(value, types.ModuleType | property | classmethod))
+            if is_data:
+                self.named.append((name, value))
+            if not ((is_data and name in self._changing) or _is_clock_reading(value)):
+                parts += [name, self(value)]
+        return parts
 
     def _parts(self, value: Any) -> list[Any]:
         if isinstance(value, type):
@@ -84,21 +124,22 @@ class Reader:
 
     def _data(self, value: Any) -> list[Any]:
         if type(value) in (list, tuple):
-            return [repr(value)] if set(map(type, value)) <= set(_SIMPLE) else list(map(self, value))
+            is_bulk = len(value) > 256 and set(map(type, value)) <= set(_SIMPLE)
+            return [_joined([repr(value)])] if is_bulk else list(map(self, value))
         if type(value) in (set, frozenset):
             return sorted(map(self, value))
         if type(value) in (dict, types.MappingProxyType):
-            return [f"{self(k)}:{self(item)}" for k, item in value.items() if k not in _GENERATOR_ATTRIBUTES]
+            return [self(x) for pair in value.items() if pair[0] not in _GENERATOR_ATTRIBUTES for x in pair]
         if type(value).__module__.startswith("pandas") and hasattr(value, "axes"):
             columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
             return [self(np.asarray(x)) for x in (*value.axes, *columns)]
         if type(value) is np.ndarray:
-            items = self(value.tolist()) if value.dtype.hasobject else value.tobytes()
+            items = self(value.tolist()) if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
             return [value.dtype, value.shape, items]
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):  # JAX, PyTorch and the like
             return [self(np.asarray(value.detach() if hasattr(value, "detach") else value))]
-        if value is random._inst or value is np.random.mtrand._rand:  # type: ignore[attr-defined]
-            return []
+        if isinstance(value, np.random.RandomState):
+            return [self(value._bit_generator)]
         recipe = value.__reduce_ex__(4)  # how pickle would rebuild it
         if isinstance(recipe, str):
             return [recipe]
@@ -128,10 +169,10 @@ class Reader:
         if not self._is_own(function.__module__, code.co_filename):
             return [function.__module__, function.__qualname__, *self._named(enclosed)]
         uses = bytecode.uses_of(code)
-        self.changed |= uses.changed
+        self.uses.append(uses)
         referred = enclosed | {name: function.__globals__[name] for name in uses.globals & function.__globals__.keys()}
         for name, module in list(referred.items()):
-            referred |= self._members(name, module, uses.attributes - set(self._changing))
+            referred |= self._members(name, module, uses.attributes)
         defaults = self(function.__defaults__), self(function.__kwdefaults__)
         return [self(code), *defaults, *self._named(referred), *map(self._imported, sorted(uses.imports))]
 
@@ -156,12 +197,30 @@ class Reader:
         return self(Path(found.origin).read_bytes()) if found and found.origin else name
 
 
-def changing_names(values: Iterable[Any], packages: Collection[str] = ()) -> set[str]:
+def survey(values: Iterable[Any], packages: Collection[str] = ()) -> Survey:
     reader = Reader(packages)
     reader(list(values))
-    return reader.changed
+    uses = bytecode.merged(reader.uses)
+    changed, read = uses.changed, uses.read | (uses.compared - uses.counted)
+    changing = [(name, value) for name, value in reader.named if name in changed and name in read]
+    return Survey(packages, changed, read, changing, tuple(reader.generators))
+
+
+def steady(first: str, second: str, tree: Mapping[str, Any]) -> str:
+    """A digest of what two values have in common, however deep their differences lie."""
+
+    @functools.cache
+    def common(a: str, b: str) -> str:
+        if a == b:
+            return a
+        is_alike = a in tree and b in tree and len(tree[a]) == len(tree[b])
+        return _joined(map(common, tree[a], tree[b])) if is_alike else "unsteady"
+
+    return common(first, second)
 
 
 def digest_of(value: Any) -> Digest:
-    reader = Reader(changing=changing_names([value]))
+    """What its code only ever writes to, such as a log or a count of steps, is no part of what it is."""
+    found = survey([value])
+    reader = Reader(changing=found.changed - found.read)
     return Digest(reader([value]), reader.is_whole)

@@ -21,6 +21,7 @@ _MAX_ELEMENTS = 100_000  # a larger array is recorded by its digest, and must be
 _CALLS: dict[str, Any] = {
     "array": lambda items, dtype, shape: np.array(items, dtype).reshape(shape),
     "jax_array": lambda items, dtype, shape: jax.numpy.array(items, dtype).reshape(shape),
+    "number": lambda value, dtype: np.dtype(dtype).type(value),
     "Path": Path,
     "named": lookup,
     "float": float,
@@ -37,7 +38,9 @@ class _NoLiteral(Exception):
 def _is_plain(value: Any) -> bool:
     if type(value) is dict:
         has_plain_keys = all(type(key) is str and key and "." not in key for key in value)
-        return bool(value) and has_plain_keys and all(map(_is_plain, value.values()))
+        is_table = [type(item) is dict or (type(item) is list and dict in map(type, item)) for item in value.values()]
+        keeps_its_order = is_table == sorted(is_table)  # TOML writes tables last
+        return bool(value) and has_plain_keys and keeps_its_order and all(map(_is_plain, value.values()))
     if type(value) is list:
         return all(map(_is_plain, value))
     return type(value) in (bool, int, float) or (type(value) is str and not value.startswith(PREFIX))
@@ -49,7 +52,7 @@ def _python(value: Any) -> str:
 
     kind = type(value)
     if isinstance(value, np.number | np.bool_):
-        return _python(value.item())
+        return f"number({_python(value.item())}, {value.dtype.name!r})"
     if kind is float and not math.isfinite(value):
         return f"float('{value}')"
     if value is None or kind in (bool, int, float, str, bytes, range):
@@ -75,8 +78,6 @@ def _python(value: Any) -> str:
 
 
 def write(value: Any) -> Any:
-    if isinstance(value, np.number | np.bool_):
-        return value.item()
     if value is None:
         return "none"
     if _is_plain(value) and value != "none":

@@ -1,5 +1,6 @@
 """Finds the `Source` of an id, a factory or an object."""
 
+import copy
 import functools
 import importlib
 import importlib.util
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from jaxdqn.envs import own
+from jaxdqn.envs import own, tallies
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.naming import is_unnamed, lookup, name_of
@@ -62,13 +63,14 @@ def _adopt(thing: Any, factory: Callable[[], Any] | None) -> Source:
     """`thing` is an environment, or one with its parameters. `factory` makes another."""
     env = thing[0] if isinstance(thing, tuple) and thing else thing
     if own.is_vector_env(env):
-        return own.Own(env)
+        return own.Own(copy.copy(env))  # `jit` caches traces by an object's identity
     packages = {cls.__module__.partition(".")[0] for cls in type(env).__mro__}
     module = next((module for package, module in SOURCES.items() if package in packages), _GYMNAX)
     return importlib.import_module(module).adopt(thing, factory)
 
 
 def find(reference: Any, options: Mapping[str, Any]) -> Source:
+    options = dict(sorted(options.items()))  # a file may give them in another order
     for name, value in options.items():
         if is_unnamed(value):
             reason = f"{value} could not be stored. Pass it again from Python (as `overrides={{KEY: object}}`)."
@@ -91,6 +93,6 @@ def find(reference: Any, options: Mapping[str, Any]) -> Source:
             return own.Own(factory=functools.partial(thing, **options))
     check_options(thing, options)
     factory = functools.partial(thing, **options)
-    with seeded(0):
+    with tallies.in_use(), seeded(0):
         made = factory()
     return _adopt(made, factory)

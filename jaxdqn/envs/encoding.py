@@ -30,7 +30,9 @@ def _channels_last(leaf: Leaf) -> Leaf:
     shape = leaf.shape
     for axis in (1, 2) if len(shape) in (3, 4) else ():
         sides, others = shape[axis : axis + 2], shape[:axis] + shape[axis + 2 :]
-        if len(sides) == 2 and min(sides) > max(others) and (sides[0] == sides[1] or min(sides) >= _SCREEN_SIDE):
+        if len(sides) < 2 or min(sides) <= max(others):
+            continue
+        if sides[0] == sides[1] or min(sides) >= min(_SCREEN_SIDE, 8 * max(others)):
             return leaf._replace(shape=(*sides, math.prod(others)), trailing=math.prod(shape[axis + 2 :]))
     return leaf
 
@@ -50,7 +52,7 @@ def encoded(leaf: Leaf, values: Range | None) -> Leaf:
     if is_grid and levels <= MAX_LEVELS:
         grid = leaf._replace(shape=(*leaf.shape, 1)[:3])
         if (values.low, values.high) == (0, 1):
-            return grid._replace(dtype="bool")
+            return grid._replace(dtype="int8")  # not as flags, since many hold other values than they declare
         fits_a_byte = values.low >= -128 and values.high < 128
         return grid._replace(dtype="int8" if fits_a_byte else grid.dtype, categories=levels, start=low)
     top = int(max(-values.low, values.high))

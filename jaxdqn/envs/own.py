@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdqn.envs.base import TimeStep, VectorEnv
 from jaxdqn.envs.source import Source, with_frames
@@ -24,7 +25,8 @@ class _Checked:
     """Gives what the user's environment returns the types that the loop needs, or says what does not fit."""
 
     def __init__(self, env: Any) -> None:
-        self.env, self.spec = env, env.spec
+        leaves = tuple(x._replace(dtype=np.dtype(x.dtype).name.replace("64", "32")) for x in env.spec.leaves)
+        self.env, self.spec = env, dataclasses.replace(env.spec, leaves=leaves)
 
     def _observations(self, obs: PyTree) -> PyTree:
         arrays, structure = jax.tree.flatten(obs)
@@ -89,4 +91,5 @@ class Own(Source):
 
     def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:
         env: VectorEnv = _Checked(self.factory(num_envs=num_envs) if self.factory else self.env)
-        return with_frames(env if env.spec.num_envs == num_envs else _Resized(env, num_envs), settings)
+        env = with_frames(env, settings)
+        return env if env.spec.num_envs == num_envs else _Resized(env, num_envs)

@@ -1,6 +1,7 @@
 """Pure wrappers over any `VectorEnv`."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -56,11 +57,15 @@ class FrameSkip(_Wrapper):
         return (inner, None), obs
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
+        def held(ended: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            """What the environments share, such as a clock, goes on."""
+            return where(ended, old, new) if new.shape[:1] == ended.shape else new
+
         def frame(carry: tuple[PyTree, TimeStep], key: jax.Array) -> tuple[PyTree, Any]:
             inner, so_far = carry
             inner, step = self.env.step(key, inner, action if self.repeat else jnp.zeros_like(action))
             following = inner, step._replace(reward=so_far.reward + step.reward)
-            return where(so_far.done, carry, following), (~so_far.done, step.metrics)
+            return jax.tree.map(functools.partial(held, so_far.done), carry, following), (~so_far.done, step.metrics)
 
         keys = jax.random.split(key, self.frames)
         first = self.env.step(keys[0], state[0], action)

@@ -37,6 +37,12 @@ def is_centred(leaf: Leaf) -> bool:
 
 
 def _floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
+    if is_centred(leaf):
+        # A value that the space does not declare is a multiple of the nearest one that it does, so none is lost.
+        index = raw.astype(jnp.float32) - leaf.start
+        nearest = jnp.clip(jnp.floor(index), 0, leaf.categories - 1)
+        hot = jax.nn.one_hot(nearest.astype(jnp.int32), leaf.categories) * (1 + jnp.abs(index - nearest))[..., None]
+        return hot.reshape(*raw.shape[:-1], -1)
     if leaf.categories:
         return jax.nn.one_hot(raw.astype(jnp.int32) - leaf.start, leaf.categories).reshape(*raw.shape[:-1], -1)
     x = raw.astype(jnp.float32)

@@ -11,7 +11,8 @@ import gymnasium
 import numpy as np
 
 from jaxdqn import words
-from jaxdqn.stepping.generators import Generators, borrowed
+from jaxdqn.content import survey
+from jaxdqn.stepping.generators import Generators, borrowed, seeded
 
 Sums = dict[str, list[float]]
 """Each metric's total, and how many values went into it."""
@@ -34,6 +35,7 @@ class Recipe(NamedTuple):
     repeats: bool = True  # on skipped frames, as opposed to idling
     sticky: float = 0.0
     uses_globals: bool = True  # unless the code is known to draw from its own `np_random` alone
+    has_generators: bool = False  # whether its copies share some of the user's own, such as a module's
     films: bool = False
 
 
@@ -50,6 +52,31 @@ class Arrays(NamedTuple):
     @classmethod
     def empty(cls, fields: Sequence[Field], count: int) -> "Arrays":
         return cls(np.zeros((3, count), np.float32), [np.empty((2, count, x.size), x.dtype) for x in fields])
+
+
+class _Choice(int):
+    """An action that serves as Python's integer, and as NumPy's, which Gymnasium's own vector environments pass."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(np.int64(self), name)
+
+
+def layers_of(env: gymnasium.Env) -> list[gymnasium.Env]:
+    """From the outermost wrapper in."""
+    return [env, *layers_of(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def packages_of(env: gymnasium.Env) -> set[str]:
+    """Those whose code counts as the user's, installed or not."""
+    packages = {cls.__module__.partition(".")[0] for layer in layers_of(env) for cls in type(layer).__mro__}
+    return packages - {"gymnasium", "builtins", "typing", "abc"}
+
+
+def shared_generators(make: Callable[[], gymnasium.Env], env: gymnasium.Env) -> tuple[Any, ...]:
+    """The user's own generators that all of `make`'s environments draw from. `env` is one of them."""
+    return survey([make, tuple(map(type, layers_of(env)))], packages_of(env)).generators
 
 
 def first_observation(env: gymnasium.Env, seed: int) -> Any:
@@ -106,8 +133,14 @@ class Group:
         self._envs: list[gymnasium.Env] = []
         self._generators: list[Any] = []
         self._last_actions: list[Any] = []
-        self._turn = borrowed if recipe.uses_globals else contextlib.nullcontext
+        self._shared: tuple[Any, ...] = ()
+        if recipe.has_generators:  # a worker has other objects than the trainer, so each finds its own
+            with seeded(0), contextlib.closing(recipe.make()) as env:
+                self._shared = shared_generators(recipe.make, env)
         self.film: list[Any] = []  # what the first environment rendered, up to the end of its first episode
+
+    def _turn(self) -> contextlib.AbstractContextManager[None]:
+        return borrowed(self._shared) if self._recipe.uses_globals else contextlib.nullcontext()
 
     def _write(self, obs: Any, arrays: Arrays, rows: Any, index: int) -> None:
         for field, array in zip(self._recipe.fields, arrays.observations, strict=True):
@@ -128,7 +161,8 @@ class Group:
     def open(self, seeds: Sequence[int], arrays: Arrays) -> None:
         with self._turn():
             for index, seed in enumerate(seeds):
-                self._generators.append(Generators(seed) if self._recipe.uses_globals else contextlib.nullcontext())
+                is_shared = self._recipe.uses_globals
+                self._generators.append(Generators(seed, self._shared) if is_shared else contextlib.nullcontext())
                 with self._generators[index]:
                     env = self._recipe.make()
                     if any(env.unwrapped is other.unwrapped for other in self._envs[-1:]):
@@ -144,7 +178,8 @@ class Group:
         for frame in range(recipe.frame_skip):
             if not (recipe.sticky and env.np_random.random() < recipe.sticky):
                 self._last_actions[index] = action if recipe.repeats or frame == 0 else recipe.idle_action
-            obs, reward, terminated, truncated, info = env.step(self._last_actions[index])
+            taken = self._last_actions[index]
+            obs, reward, terminated, truncated, info = env.step(_Choice(taken) if type(taken) is int else taken)
             total += _scalar(reward, "reward")
             is_over = bool(terminated or truncated)
             if info and isinstance(info, Mapping):

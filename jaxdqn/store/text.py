@@ -1,6 +1,7 @@
 """Users' text, kept as text wherever it is shown."""
 
 import json
+import re
 from typing import Any
 
 
@@ -15,7 +16,8 @@ def label(value: Any) -> Any:
         settings = " ".join(f"{name}={label(item)}" for name, item in value.items() if name != "kind")
         return f"{value.get('kind', '')}({settings})" if settings else value.get("kind", "")
     if isinstance(value, str) and value.startswith("<value "):  # see `literals`
-        return value.removeprefix("<value ").removesuffix(">")
+        number = re.fullmatch(r"<value number\(([-+.\de]+), '\w+'\)>", value)
+        return json.loads(number[1]) if number else value.removeprefix("<value ").removesuffix(">")
     return json.dumps(value) if isinstance(value, list) else value
 
 

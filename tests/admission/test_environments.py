@@ -20,7 +20,14 @@ from tests.helpers import contents, tiny
 
 CELL = """
 import gymnasium, numpy as np, time
-SCALE, LOG, CALLS = 2, [], {"steps": 0}
+SCALE, LOG, CALLS = 2, [], {"steps": 0, "fee": 0}
+START, DICE, CACHE = time.time(), np.random.default_rng(), {"seed": 1}
+
+class Rules:
+    @staticmethod
+    def update(agent):
+        agent.bonus = Base.bonus * (time.time() >= START) * (DICE.random() < 2)
+        return CACHE.setdefault(CALLS["steps"] % 7, 1) - CALLS["fee"]
 
 def pay(x):
     return SCALE * x + 0.25
@@ -30,7 +37,7 @@ class Base(gymnasium.Env):
     bonus, made = 10, 0
 
     def reset(self, *, seed=None, options=None):
-        self.prices = np.loadtxt("prices.txt")
+        self.data = {"prices": np.loadtxt("prices.txt"), "read at": time.perf_counter()}
         return np.zeros(1, np.float32), {}
 
 class Once(Base):
@@ -41,7 +48,8 @@ class Once(Base):
     def step(self, action):
         LOG.append(action)
         CALLS["steps"] += 1
-        return np.ones(1, np.float32), pay(self.size) + self.bonus + self.prices.sum(), True, False, {}
+        reward = Rules.update(self) * pay(self.size) + self.bonus
+        return np.ones(1, np.float32), reward + self.data["prices"].sum(), True, False, {}
 
 def make():
     return gymnasium.wrappers.TransformReward(Once(), lambda reward: reward - 7)
@@ -51,6 +59,8 @@ gymnasium.register("Once-v0", make, max_episode_steps=50)
 """
 EDITS = {
     "a global": ("SCALE, LOG, CALLS = 2", "SCALE, LOG, CALLS = 3"),
+    "a method named like a dictionary's": ("% 7", "% 8"),
+    "an entry beside one that the code changes": ('"fee": 0', '"fee": 1'),
     "a helper": ("0.25", "0.5"),
     "a base class's attribute": ("made = 10", "made = 11"),
     "a default argument": ("size=3", "size=4"),
@@ -88,9 +98,12 @@ def test_a_notebook_gets_its_old_result_only_until_it_is_edited():
     def train():
         return tiny(None, {"env.id": "gymnasium:Once-v0", "steps": 200})
 
-    behaviour(CELL)
+    notebook = {"__name__": "__main__"}
+    exec(CELL, notebook)
     first = train()
     assert train().path == first.path  # although training has changed its counters
+    notebook["CALLS"]["fee"] = 1
+    assert train().summary.eval_return[0] == 6
     behaviour(CELL.replace(*EDITS["a global"]))
     assert (first.summary.eval_return[0], train().summary.eval_return[0]) == (12.25, 15.25)
 
@@ -113,6 +126,26 @@ def test_options_count_by_their_contents_and_one_that_hides_them_never_counts_as
     assert source.behaviour() != source.behaviour()
 
 
+def test_data_that_hides_its_contents_counts_by_its_effects():
+    def digest(price):
+        notebook = {"__name__": "__main__", "db": sqlite3.connect(":memory:")}
+        notebook["db"].execute(f"create table prices as select {price}")
+        exec(CELL.replace("0.25", "db.execute('select * from prices').fetchone()[0]"), notebook)
+        return jaxdqn.Env(id="gymnasium:Once-v0").source().behaviour().whole
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_change_to_gymnasiums_own_game_is_seen(monkeypatch):
+    def digest():
+        return jaxdqn.Env(id=lambda: classic("Acrobot-v1")).source().behaviour().whole
+
+    first = digest()
+    assert digest() == first
+    monkeypatch.setattr("gymnasium.envs.classic_control.AcrobotEnv.LINK_MASS_1", 5.0)
+    assert digest() != first
+
+
 def classic(name="CartPole-v1"):
     return gymnasium.make(name)
 
@@ -131,13 +164,16 @@ OPTIONS = {
     "file": Path("a/b"),
     "mode": Mode.HARD,
     "function": classic,
+    "count": np.int64(3),
+    "order": {"z": {"q": 1}, "a": 1},
     "plain": {"rows": [1, "two"]},
 }
 
 
 def test_options_come_back_from_a_file_with_their_types_and_keys():
     table = tomllib.loads(tomli_w.dumps(to_table(jaxdqn.Env(id="x", options=OPTIONS))))
-    assert repr(jaxdqn.Env.of(table).options) == repr(OPTIONS) and table["options"]["plain"] == OPTIONS["plain"]
+    assert repr(sorted(jaxdqn.Env.of(table).options.items())) == repr(sorted(OPTIONS.items()))
+    assert table["options"]["plain"] == OPTIONS["plain"]
     overrides = {f"env.options.{key}": value for key, value in OPTIONS.items() if key != "word"}
     assert repr(make_request("cartpole", overrides).base.env.options["costs"]) == repr(OPTIONS["costs"])
 

@@ -75,7 +75,11 @@ SCREEN = np.random.default_rng(0).integers(256, size=(2, 3, 40, 36), dtype=np.ui
         (spaces.Discrete(3, start=-1), -1, np.eye(3)[0]),
         (spaces.MultiDiscrete([2, 3]), [1, 2], np.eye(3)[[1, 2]].ravel()),
         (spaces.Box(-1, 2, (3, 3), int), np.eye(3, dtype=int) - 1, np.eye(4)[np.eye(3, dtype=int)]),
-        (spaces.Box(0, 10, (2,), np.uint8), [5, 10], [0.5, 1]),
+        (spaces.Box(0, 10, (2,), np.uint8), np.uint8([5, 10]), [0.5, 1]),
+        (spaces.Box(0, 10, (2,), np.uint8), [-5, 2.5], [-0.5, 0.25]),
+        (spaces.Box(0, 1, (3, 3), int), -np.eye(3, dtype=int), -np.eye(3)[..., None]),
+        (spaces.Box(0, 2, (3, 3), int), np.full((3, 3), 4), np.tile([0, 0, 3], (3, 3, 1))),
+        (spaces.Box(0, 255, (3, 24, 36), np.uint8), SCREEN[0, :, :24], np.dstack(SCREEN[0, :, :24]) / 255),
         (spaces.Box(0, 2**40, (1,), np.int64), [2**35], [2**35]),
         (spaces.Box(0, 255, (3, 40, 36), np.uint8), SCREEN[0], np.dstack(SCREEN[0]) / 255),
         (spaces.Box(0, 255, (2, 3, 40, 36), np.int32), SCREEN, np.dstack([*SCREEN[0], *SCREEN[1]]) / 255),
@@ -120,6 +124,7 @@ def test_a_saved_policy_takes_observations_and_gives_actions_as_the_environment_
     [
         (spaces.Discrete(3, start=-1), 1),
         (spaces.MultiBinary(2), [1, 0]),
+        (spaces.Box(-1, 3, (1,), int), [1]),
         (spaces.MultiDiscrete([[2], [2]]), [[1], [0]]),
         (spaces.Dict(b=spaces.Discrete(2, start=4), a=spaces.Discrete(3)), {"a": 1, "b": 4}),
     ],
@@ -130,17 +135,51 @@ def test_any_discrete_action_space_is_a_product(space, expected):
     np.testing.assert_equal(taken, [expected])
 
 
-def dice():
-    return Scripted(
-        pay=lambda env, _: np.random.normal() + random.random() + env.np_random.random() + env.action_space.sample()
+DICE, PYTHONS_DICE = np.random.default_rng(0), random.Random(0)
+
+
+def shared_chance(env, action):
+    return np.random.normal() + random.random() + env.np_random.random() + env.action_space.sample()
+
+
+def own_chance(env, action):
+    return DICE.random() + PYTHONS_DICE.random()
+
+
+def unseeded_chance(env, action):
+    random.seed(None)
+    return (
+        np.random.default_rng().random() + np.random.RandomState().rand() + random.Random().random() + random.random()
     )
 
 
-def test_the_seed_decides_all_chance_with_or_without_workers_and_the_users_generators_are_left_alone():
-    before = np.random.get_state()[1].copy(), random.getstate()
-    rewards = [rollout(dice, [[0, 0, 0]] * 4, **more)[1].reward for more in ({}, {}, {"workers": 2}, {"seed": 1})]
+def dice():
+    return Scripted(pay=shared_chance)
+
+
+def object_with_a_generator():
+    env = Scripted(pay=lambda env, _: env.dice.random())
+    env.dice = np.random.default_rng()
+    return env
+
+
+@pytest.mark.parametrize(
+    "make",
+    [dice, lambda: Scripted(pay=own_chance), lambda: Scripted(pay=unseeded_chance), object_with_a_generator()],
+    ids=["shared", "own", "unseeded", "object"],
+)
+def test_the_seed_decides_all_chance_with_or_without_workers_and_the_users_generators_are_left_alone(make):
+    def states():
+        return np.random.get_state()[1].tolist(), random.getstate(), DICE.bit_generator.state, PYTHONS_DICE.getstate()
+
+    before = states()
+    rewards = [rollout(make, [[0, 0, 0]] * 4, **more)[1].reward for more in ({}, {}, {"workers": 2}, {"seed": 1})]
     assert (rewards[0] == rewards[1]).all() and (rewards[0] == rewards[2]).all() and len(np.unique(rewards)) == 24
-    assert (np.random.get_state()[1] == before[0]).all() and random.getstate() == before[1]
+    assert states() == before and np.random.default_rng().random() != np.random.default_rng().random()
+
+
+def test_an_action_serves_as_pythons_integer_and_as_numpys():
+    assert rollout(lambda: Scripted(pay=lambda _, a: a.item() + isinstance(a, int)), [[1]])[1].reward.item() == 2
 
 
 def test_workers_change_no_result_and_end_with_their_run():
@@ -197,6 +236,30 @@ class RunningMax(gymnasium.ObservationWrapper):
         return np.divide(obs, self.highest)
 
 
+class LateMean(gymnasium.RewardWrapper):
+    count, total = 0, 0.0
+
+    def reward(self, reward):
+        self.count, self.total = self.count + 1, self.total + reward
+        return reward - self.total / self.count * (self.count > 100)
+
+
+class Levels(gymnasium.Wrapper):
+    level = 0
+
+    def reset(self, **arguments):
+        self.level += 1
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward * (self.level % 3), *rest
+
+
+def masked(actions):
+    return Scripted(spaces.Dict(action_mask=spaces.MultiBinary(5)), actions=actions)
+
+
 class Noisy(gymnasium.ObservationWrapper):
     def observation(self, obs):
         return obs + self.np_random.normal(size=1) + np.random.normal()
@@ -208,6 +271,8 @@ class Noisy(gymnasium.ObservationWrapper):
         (lambda: gymnasium.wrappers.NormalizeObservation(Scripted()), "NormalizeObservation, which learns"),
         (lambda: gymnasium.wrappers.NormalizeReward(Scripted()), "NormalizeReward, which learns"),
         (lambda: Noisy(RunningMax(Scripted())), "RunningMax, which learns"),
+        (lambda: LateMean(Scripted()), "LateMean, which learns"),
+        (lambda: masked(spaces.Dict(move=spaces.Discrete(3), fire=spaces.Discrete(2))), "same keys"),
         (lambda: Scripted(actions=spaces.MultiDiscrete([10] * 5)), "over the limit"),
         (lambda: Scripted(spaces.Dict(action_mask=spaces.MultiBinary(3))), r"action_mask shaped \(3,\), not \(2,\)"),
         (lambda: gymnasium.make_vec("CartPole-v1"), "builds one of them"),
@@ -221,8 +286,17 @@ def test_what_would_mislead_is_refused(make, message):
         jaxdqn.Trainer(make).resolve()
 
 
-def test_a_wrapper_that_only_adds_noise_is_accepted():
-    assert jaxdqn.Env(id=lambda: Noisy(Scripted())).build().spec.num_actions == 2
+def test_wrappers_that_only_add_noise_or_count_episodes_are_accepted():
+    assert jaxdqn.Env(id=lambda: Levels(Noisy(Scripted()))).build().spec.num_actions == 2
+
+
+def test_an_object_is_copied_unless_its_copies_would_lose_a_change():
+    env = gymnasium.make("ALE/Pong-v5", obs_type="ram")
+    assert jaxdqn.Env(id=env).build().spec.num_actions == 6
+    env.unwrapped._frameskip = 2
+    jaxdqn.envs.config.forget_sources()
+    with pytest.raises(jaxdqn.InputError, match="copies would lose"):
+        jaxdqn.Env(id=env).build()
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """A user's own `VectorEnv`, gymnax wrappers, and 64-bit mode."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnax.environments import spaces
 from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
 
 import jaxdqn
@@ -38,8 +41,31 @@ def test_a_vector_env_learns(env):
     assert result.summary.step[0] == (2000 if env is Coins else 2001)
 
 
-def rollout(env, ticks):
-    env = jaxdqn.Env(id=env, num_envs=1).resolve().build()
+class Clock:
+    """All its environments share their state, and it pays `price` for ever."""
+
+    spec, price = Spec((Leaf((1,), "float64"),), num_actions=2, num_envs=2), 1.0
+
+    def reset(self, key):
+        return 0, jnp.zeros((2, 1))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def step(self, key, state, action):
+        obs, ended = jnp.full((2, 1), state + 1), jnp.zeros(2, bool)
+        return state + 1, TimeStep(obs, jnp.full(2, self.price), ended, ended, obs)
+
+
+def test_a_vector_env_may_share_state_and_is_traced_afresh_after_a_change():
+    env = Clock()
+    for env.price in (1.0, 5.0):
+        jaxdqn.envs.config.forget_sources()  # as each run does
+        steps = rollout(env, 2, frame_skip=2)
+        assert steps.obs.dtype == np.float32 and steps.obs.ravel().tolist() == [2, 4]
+        assert (steps.reward == 2 * env.price).all()
+
+
+def rollout(env, ticks, **settings):
+    env = jaxdqn.Env(id=env, num_envs=1, **settings).resolve().build()
     keys = jax.random.split(jax.random.key(0), ticks)
     return jax.lax.scan(lambda state, key: env.step(key, state, jnp.zeros(1, int)), env.reset(keys[0])[0], keys)[1]
 
@@ -91,6 +117,46 @@ def test_a_wrapper_may_end_episodes_unless_its_successors_cannot_be_found():
     np.testing.assert_array_equal(rollout(Limited(toys.Counter()), 3).final_obs[:, 0, 0], [1, 2, 1])
     with pytest.raises(jaxdqn.InputError, match="final_observation"):
         rollout(Shortened(Limited(toys.Counter())), 1)
+
+
+class Twice(GymnaxWrapper):
+    def step(self, key, state, action, params=None):
+        first = self._env.step(key, state, action, params)
+        second = self._env.step(jax.random.fold_in(key, 1), first[1], action, params)
+        return jax.tree.map(lambda *x: jnp.where(first[3] | first[4], *x), first, second)
+
+
+def test_a_wrapper_that_repeats_steps_stops_at_the_episodes_end():
+    env = Twice(toys.Counter())
+    steps = rollout(env, 3, params={"max_steps_in_episode": 3})
+    np.testing.assert_array_equal(steps.final_obs[:, 0, 0], [2, 3, 2])
+    with pytest.raises(jaxdqn.InputError, match="final_observation"):
+        rollout(Shortened(env), 1)
+
+
+class Paired(GymnaxWrapper):
+    def action_space(self, params=None):
+        return spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)])
+
+    def step(self, key, state, action, params=None):
+        obs, state, _, *rest = self._env.step(key, state, action[0], params)
+        return obs, state, 10 * action[0] + action[1], *rest
+
+
+def test_a_tuple_of_actions_is_a_product():
+    env = jaxdqn.Env(id=Paired(toys.Counter()), num_envs=6).resolve().build()
+    steps = env.step(jax.random.key(1), env.reset(jax.random.key(0))[0], jnp.arange(6))[1]
+    assert steps.reward.tolist() == [0, 1, 2, 10, 11, 12]
+
+
+def test_a_step_that_would_be_passed_over_is_refused():
+    class Old(toys.Counter):
+        def step(self, key, state, action, params=None):
+            obs, state, reward, terminated, truncated, info = super().step(key, state, action, params)
+            return obs, state, 10 * reward, terminated | truncated, info
+
+    with pytest.raises(jaxdqn.InputError, match="Make the change in `step_env`"):
+        rollout(Old(), 1)
 
 
 def test_a_wrapper_that_learns_statistics_is_refused():

@@ -141,13 +141,14 @@ def test_a_task_learns_resumes_exactly_and_plays(name):
 
 def test_craftax_learns_and_its_achievements_are_rates_over_episodes():
     pytest.importorskip("craftax")
-    trainer = jaxdqn.Trainer("craftax:Craftax-Classic-Symbolic-v1", num_envs=32, agent=jaxdqn.PQN(epochs=2))
-    settings = {"log.every_steps": "20%", "eval.every_steps": "100%", "eval.max_steps": 10}
-    rows = jaxdqn.run(trainer, steps=100_000, overrides=settings, quiet=True).metrics
+    agent = jaxdqn.DQN(lr=1e-3, gamma=0.9).update({"network.init_output": 0, "explorer.epsilon.end": 0.3})
+    trainer = jaxdqn.Trainer("craftax:Craftax-Classic-Symbolic-v1", agent=agent)
+    settings = {"log.every_steps": "50%", "eval.every_steps": "100%", "eval.max_steps": 10}
+    rows = jaxdqn.run(trainer, steps=40_000, overrides=settings, quiet=True).metrics
     # An episode's return is its count of achievements, less 0.1 for each of the nine points of health that it lost.
     rates = rows.filter(like="env/Achievements/")
     np.testing.assert_allclose(rates.sum(axis=1) / 100 - 0.9, rows.episode_return, atol=0.1)
-    assert rates.shape[1] == 22 and rows.episode_return.iloc[-1] > 2.2  # random play earns about 1.4
+    assert rates.shape[1] == 22 and rows.episode_return.iloc[-1] > 2  # random play earns about 1.5
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,17 @@ def copy_chain(env: Any, without: tuple[type, ...] = ()) -> Any:
     return fresh
 
 
+def check_not_passed_over(env: Any, **called_instead: str) -> None:
+    """Refuses a subclass that changes a method which is never called, such as `step` where `step_env` is."""
+    for method, instead in called_instead.items():
+        owners = [[name for name in (instead, method) if name in vars(cls)] for cls in type(env).__mro__]
+        last = next(i for i, names in enumerate(owners) if names)
+        is_users = not type(env).__mro__[last].__module__.startswith(("gymnax.", "craftax.", "navix."))
+        if owners[last] == [method] and is_users and any(instead in names for names in owners):
+            reason = f"has its own `{method}`, which cannot be used since it hides each episode's last observation"
+            raise InputError(f"{reason}. Make the change in `{instead}`.", "id")
+
+
 def several_players(count: int) -> InputError:
     return InputError(f"is a game for {count} players, and DQN learns for one.", "id")
 

@@ -14,17 +14,18 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
-from jaxdqn.content import digest_of
+from jaxdqn.content import digest_of, survey
+from jaxdqn.envs import tallies
 from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.catalog import MINIGRID_IDS, require
-from jaxdqn.envs.host import atari, behaviour, spaces
+from jaxdqn.envs.host import atari, behaviour, learning, spaces
 from jaxdqn.envs.host.env import HostEnv, Session
 from jaxdqn.envs.host.outside import Outside
 from jaxdqn.envs.source import Behaviour, Source
 from jaxdqn.errors import InputError, bad_value, suggest, under
 from jaxdqn.naming import import_from_here, lookup
 from jaxdqn.spec import PyTree, Spec
-from jaxdqn.stepping.group import Group, Recipe, rendering
+from jaxdqn.stepping.group import Group, Recipe, rendering, shared_generators
 from jaxdqn.stepping.workers import Worker, Workers
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Gymnasium(Outside):
         """`origin` is what `make` was made from: a registration, a function or an object."""
         self._make, self._origin, self._options = make, origin, options
         self._specs: dict[str, tuple[Spec, Callable[[np.ndarray], Any]]] = {}
+        self._has_generators = False
         self._idle: list[Worker] = []  # kept between a run's evaluations, since one takes 0.3 s to start
         self._open, self._counting = 0, threading.Lock()
 
@@ -44,8 +46,9 @@ class Gymnasium(Outside):
             with behaviour.trial(self._make) as env:
                 spec = spaces.spec_of(env, encoding)
                 self._specs[encoding] = spec, spaces.translator(env.action_space, spec.action_parts)
+                self._has_generators = bool(shared_generators(self._make, env))
             if encoding == "auto":
-                behaviour.check_wrappers(self._make, env)
+                learning.check_wrappers(self._make, env)
         return self._specs[encoding]
 
     def resolve(self, settings: "Env") -> dict[str, Any]:
@@ -60,12 +63,16 @@ class Gymnasium(Outside):
 
     def _begin(self, recipe: Recipe, workers: int) -> Session:
         with self._counting:
+            if not self._open:
+                tallies.before_use()
             self._open += 1
         return Session(Workers(recipe, workers, self._idle) if workers else Group(recipe), self._end)
 
     def _end(self) -> None:
         with self._counting:
             self._open -= 1
+            if not self._open:
+                tallies.after_use()
             while self._idle and not self._open:
                 self._idle.pop().stop()
 
@@ -83,7 +90,8 @@ class Gymnasium(Outside):
             frame_skip=settings.frame_skip,
             repeats=settings.skip_mode == "repeat",
             sticky=settings.sticky_actions,
-            uses_globals=not self._is_gymnasiums_own(),
+            uses_globals=self._has_generators or not self._is_gymnasiums_own(),
+            has_generators=self._has_generators,
             films=filming,
         )
         begin = functools.partial(self._begin, recipe, 0 if filming else settings.workers)
@@ -99,19 +107,28 @@ class Gymnasium(Outside):
         return found._replace(code=self._origin.entry_point) if isinstance(self._origin, EnvSpec) else found
 
 
+def _copy(env: gymnasium.Env, generators: Sequence[Any]) -> gymnasium.Env:
+    """Copies of a generator would all draw the same numbers. Shared, it gets a state for each environment."""
+    return copy.deepcopy(env, {id(generator): generator for generator in generators})
+
+
+def _attributes(env: gymnasium.Env) -> str:
+    return digest_of({name: value for name, value in vars(env.unwrapped).items() if name != "spec"}).value
+
+
 def adopt(env: Any, factory: behaviour.Make | None) -> Source:
     if not isinstance(env, gymnasium.Env):
         raise InputError("is already a vector of environments. Pass the function that builds one of them.", "id")
     if factory:
         env.close()
         return Gymnasium(factory, factory, getattr(factory, "keywords", {}))
-    make, advice = functools.partial(copy.deepcopy, env), "Pass a function that builds it."
+    make, advice = functools.partial(_copy, env, survey([env]).generators), "Pass a function that builds it."
     try:
         twin = make()
     except Exception as error:
         raise InputError(f"cannot be copied ({error}). {advice}", "id") from None
     # Such a copy is built anew from the constructor's arguments, and loses whatever was set afterwards.
-    if isinstance(env.unwrapped, EzPickle) and digest_of(vars(twin.unwrapped)) != digest_of(vars(env.unwrapped)):
+    if isinstance(env.unwrapped, EzPickle) and _attributes(twin) != _attributes(env):
         raise InputError(f"has been changed or used in a way that its copies would lose. {advice}", "id")
     return Gymnasium(make, None, {})
 

@@ -1,8 +1,10 @@
 """Gymnasium's spaces, as a `Spec`."""
 
+import functools
 import math
+import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -21,6 +23,8 @@ from jaxdqn.stepping.group import Field, first_observation
 def _tree(space: gymnasium.Space) -> PyTree:
     """Its arrays' spaces. A MiniGrid mission that never changes says nothing, and is left out."""
     if isinstance(space, spaces.Dict):
+        if len({isinstance(name, str) for name in space}) > 1:
+            raise InputError(f"has a Dict space with the keys {list(space)}. Make them all strings.", "id")
         return {name: _tree(inner) for name, inner in space.items() if not _is_constant_mission(inner)}
     return tuple(map(_tree, space)) if isinstance(space, spaces.Tuple) else space
 
@@ -36,6 +40,9 @@ def _action_part(space: Any) -> ActionPart:
         return ActionPart(space.shape, tuple(space.nvec.ravel().tolist()), tuple(space.start.ravel().tolist()))
     if isinstance(space, spaces.MultiBinary):
         return ActionPart(space.shape, (2,) * math.prod(space.shape), (0,) * math.prod(space.shape))
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer) and space.is_bounded():
+        low, high = space.low.ravel().tolist(), space.high.ravel().tolist()
+        return ActionPart(space.shape, tuple(b - a + 1 for a, b in zip(low, high, strict=True)), tuple(low))
     raise InputError(f"has actions in {space}, and DQN needs discrete choices.", "id")
 
 
@@ -54,6 +61,8 @@ def translator(space: gymnasium.Space, actions: Actions) -> Callable[[np.ndarray
 
 def _plain_leaf(space: Any) -> Leaf:
     if isinstance(space, spaces.Discrete):
+        if abs(int(space.start)) + int(space.n) > 2**31:
+            raise InputError(f"has observations in {space}, which do not fit 32 bits.", "id")
         return Leaf((1,), "int32", int(space.start) + int(space.n) if int(space.start) >= 0 else 0)
     if isinstance(space, spaces.Text) or type(space).__name__.endswith("MissionSpace"):
         return Leaf((words.BITS,), "bool", is_text=True)
@@ -72,37 +81,55 @@ def _values(space: Any) -> Range | None:
     return range_of(space.low, space.high) if isinstance(space, spaces.Box) and space.low.size else None
 
 
-def _minigrid_values(env: gymnasium.Env, paths: list[tuple[Any, ...]]) -> dict[tuple[Any, ...], Range]:
+def _minigrid_values(env: gymnasium.Env, x: np.ndarray) -> Range | None:
     """MiniGrid declares 0 to 255 for its grids of small integers and for its pictures. An observation tells which."""
     minigrid = sys.modules.get("minigrid.minigrid_env")
-    if not (minigrid and isinstance(env.unwrapped, minigrid.MiniGridEnv)):
-        return {}
-    highest, found = max(sys.modules["minigrid.core.constants"].OBJECT_TO_IDX.values()), {}
-    obs = first_observation(env, 0)
-    for path in paths:
-        x = obs
-        for label in path:
-            x = x[label]
-        if getattr(x, "dtype", None) == np.uint8 and x.max() <= highest:
-            found[path] = Range(0, 1 if x.max() == 1 and x.shape[-1] > 3 else highest)
-    return found
+    if not (minigrid and isinstance(env.unwrapped, minigrid.MiniGridEnv) and x.dtype == np.uint8):
+        return None
+    highest = max(sys.modules["minigrid.core.constants"].OBJECT_TO_IDX.values())
+    return Range(0, 1 if x.max() == 1 and x.shape[-1] > 3 else highest) if x.max() <= highest else None
+
+
+def _encoded(env: gymnasium.Env, space: Any, observe: Callable[[], np.ndarray]) -> Leaf:
+    leaf = _plain_leaf(space)
+    if not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer)):
+        return encoded(leaf, _values(space))
+    x = observe()
+    leaf = encoded(leaf, _minigrid_values(env, x) or _values(space))
+    if np.can_cast(x.dtype, np.dtype(space.dtype), "same_kind"):
+        return leaf
+    # Gymnasium only warns of this. The declared type would lose the fractions or the sign.
+    is_pixels = leaf.dtype == "uint8" and not (leaf.top or leaf.categories)
+    return leaf._replace(dtype="float32", top=255 if is_pixels else leaf.top)
+
+
+def _check_mask_order(actions: gymnasium.Space, mask: Any) -> None:
+    """Parts are numbered by their sorted keys, which need not be the order in which they were declared."""
+    keys = [list(space) if isinstance(space, spaces.Dict) else None for space in (actions, mask)]
+    is_by_key = all(keys) and set(keys[0] or ()) == set(keys[1] or ())
+    if not is_by_key and any(names and names != sorted(names) for names in keys):
+        advice = "Make both a Dict with the same keys, or neither."
+        raise InputError(f"has actions in {actions}, and it is unclear how its action_mask fits them. {advice}", "id")
 
 
 def spec_of(env: gymnasium.Env, encoding: str) -> Spec:
     parts, action_structure = jax.tree.flatten(_tree(env.action_space))
     actions = Actions(tuple(map(_action_part, parts)), action_structure)
+    if isinstance(env.observation_space, spaces.Dict) and ACTION_MASK in env.observation_space.spaces:
+        _check_mask_order(env.action_space, env.observation_space[ACTION_MASK])
     found, structure = jax.tree.flatten_with_path(_tree(env.observation_space))
-    arrays: Mapping[tuple[Any, ...], Any] = {labels_of(path): space for path, space in found}
-    leaves = {path: _plain_leaf(space) for path, space in arrays.items()}
-    if encoding == "auto":
-        known = _minigrid_values(env, list(arrays))
-        for path, space in arrays.items():
-            if ACTION_MASK not in path[:1]:
-                leaves[path] = encoded(leaves[path], known.get(path) or _values(space))
-            elif space.shape:
-                leaves[path] = Leaf(space.shape, "bool")
-    bounds = bounds_of(env.observation_space, list(leaves.values()))
-    return Spec(tuple(leaves.values()), actions.count, structure=structure, bounds=bounds, actions=actions)
+    first = functools.cache(lambda: first_observation(env, 0))
+
+    def leaf(path: tuple[Any, ...], space: Any) -> Leaf:
+        if encoding == "raw":
+            return _plain_leaf(space)
+        if ACTION_MASK in path[:1]:
+            return Leaf(space.shape, "bool") if space.shape else _plain_leaf(space)
+        return _encoded(env, space, lambda: np.asarray(functools.reduce(operator.getitem, path, first())))
+
+    leaves = tuple(leaf(labels_of(path), space) for path, space in found)
+    bounds = bounds_of(env.observation_space, leaves)
+    return Spec(leaves, actions.count, structure=structure, bounds=bounds, actions=actions)
 
 
 def fields_of(spec: Spec) -> tuple[Field, ...]:

@@ -12,7 +12,7 @@ import platformdirs
 from craftax.craftax_env import make_craftax_env_from_name
 
 from jaxdqn.actions import Actions
-from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, copy_chain
+from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, check_not_passed_over, copy_chain
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import bad_value, suggest
@@ -63,6 +63,7 @@ class Craftax(Game):
 
 def adopt(thing: Any, factory: Any = None) -> Source:
     env, params = thing if isinstance(thing, tuple) else (thing, thing.default_params)
+    check_not_passed_over(env, step="step_env", reset="reset_env")
     return OnDevice(Craftax(copy_chain(env), params))
 
 

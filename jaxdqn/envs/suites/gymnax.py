@@ -8,13 +8,13 @@ from typing import Any
 import gymnasium
 import gymnax
 import jax
-import jax.numpy as jnp
+import numpy as np
 from gymnax.environments.environment import Environment
 
-from jaxdqn.actions import Actions
+from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.envs.catalog import check_options
 from jaxdqn.envs.device.batched import in_own_precision
-from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, copy_chain
+from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, check_not_passed_over, copy_chain
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.runner import Runner
@@ -33,6 +33,13 @@ _CARTPOLE = {
 
 def _overrides(env: Any, method: str) -> bool:
     return getattr(type(env), method, None) is not vars(Environment)[method]
+
+
+def _tree(space: Any) -> PyTree:
+    inner = getattr(space, "spaces", None)
+    if isinstance(inner, Mapping):
+        return {name: _tree(part) for name, part in inner.items()}
+    return space if inner is None else tuple(map(_tree, inner))
 
 
 def _move(obs: PyTree, state: PyTree, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]) -> Move:
@@ -61,10 +68,10 @@ class Gymnax(Game):
         return _move(obs, state, reward, terminated, self.env.is_truncated(state, params), info)
 
     def actions(self, params: Any) -> Actions:
-        space = self.env.action_space(params)
-        if not hasattr(space, "n"):
+        parts, structure = jax.tree.flatten(_tree(self.env.action_space(params)))
+        if not all(hasattr(space, "n") for space in parts):
             raise InputError("has continuous actions, and DQN needs discrete ones. See `jaxdqn list`.", "id")
-        return Actions.of_sizes(int(space.n), is_scalar=True)
+        return Actions(tuple(ActionPart((), (int(space.n),), (0,)) for space in parts), structure)
 
     def time_limit(self, params: Any) -> int:
         """The parameter's limit, where nothing else can truncate an episode."""
@@ -116,13 +123,13 @@ class SelfResetting(Gymnax):
         return self.env.reset(key, params)
 
 
-def _is_old_style(env: Any, params: Any) -> bool:
+def _is_old_style(env: Any, params: Any, action: Any) -> bool:
     if not _overrides(env, "step"):
         return _overrides(env, "is_terminal") and not _overrides(env, "is_truncated")
 
     def first_step() -> Any:
         _, state = env.reset(jax.random.key(0), params)
-        return env.step(jax.random.key(1), state, jnp.int32(0), params)
+        return env.step(jax.random.key(1), state, action, params)
 
     is_old = len(jax.eval_shape(first_step)) == 5
     if is_old and not hasattr(type(env), "step_env"):
@@ -135,13 +142,16 @@ def adopt(thing: Any, factory: Any = None) -> Source:
     if params is None or not all(hasattr(env, name) for name in ("reset", "step", "action_space")):
         expected = "what gymnax.make returns, a Gymnasium environment, one of a JAX suite, or a VectorEnv"
         raise bad_value("id", thing, f"expected {expected}.")
+    if type(gymnax_wrappers.innermost(env)).__module__.startswith("craftax."):
+        raise InputError("is Craftax in a wrapper. Pass it bare: jaxdqn resets it, and logs its episodes.", "id")
     game = Gymnax(copy_chain(env), params)
-    game.actions(params)
-    if not game.is_builtin and in_own_precision(game, _is_old_style)(game.env, params):
+    action = jax.tree.map(lambda x: x[0], game.actions(params).decode(np.zeros(1, np.int32)))
+    if not game.is_builtin and in_own_precision(game, _is_old_style)(game.env, params, action):
+        check_not_passed_over(env, step="step_env")
         return OnDevice(OldStyle(game.env, params))
     if _overrides(env, "step") or _overrides(env, "reset"):
         game = SelfResetting(game.env, params)
-        gymnax_wrappers.check(game)
+        gymnax_wrappers.check(game, action)
         return OnDevice(game, gymnax_wrappers.Wrapped)
     return OnDevice(game)
 

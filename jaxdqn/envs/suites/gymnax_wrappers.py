@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gymnax.environments.environment import Environment
+from gymnax.environments.environment import Environment, EnvState
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxdqn.envs.base import TimeStep, learns_statistics
@@ -65,61 +65,81 @@ def _twin(env: Any, behaviour: type) -> Any:
     return twin
 
 
-def _can_end(twin: Any, params: Any) -> bool:
+def _can_end(twin: Any, params: Any, action: Any) -> bool:
     """Whether something other than gymnax's base class ends episodes."""
 
     key = jax.random.key(0)
     state = jax.eval_shape(lambda: twin.reset(key, params)[1])
-    traced = jax.make_jaxpr(lambda *arguments: twin.step(*arguments, params)[3:5])(key, state, jnp.int32(0)).jaxpr
+    traced = jax.make_jaxpr(lambda *arguments: twin.step(*arguments, params)[3:5])(key, state, action).jaxpr
     return any(dce_jaxpr(traced, [True] * len(traced.outvars))[1])
 
 
-def _play(env: Any, params: Any, keys: jax.Array, keep: Callable[..., PyTree]) -> PyTree:
-    """What `keep` takes from each step's results, under action 0."""
+def _repeats(twin: Any, params: Any, action: Any) -> bool:
+    """Whether a wrapper takes several steps in one. The twin would then go on past an episode's end."""
+
+    def clocks(state: PyTree) -> list[Any]:
+        return [x.time for x in jax.tree.leaves(state, lambda x: isinstance(x, EnvState)) if isinstance(x, EnvState)]
+
+    @jax.jit
+    def elapsed(key: jax.Array) -> list[Any]:
+        state = twin.reset(key, params)[1]
+        following = twin.step(jax.random.fold_in(key, 1), state, jax.tree.map(jnp.asarray, action), params)[1]
+        return jax.tree.map(jnp.subtract, clocks(following), clocks(state))
+
+    return any(np.any(steps > 1) for steps in elapsed(jax.random.key(0)))
+
+
+def _play(env: Any, params: Any, action: Any, keys: jax.Array, keep: Callable[..., PyTree]) -> PyTree:
+    """What `keep` takes from each step's results."""
 
     def step(state: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
-        obs, following, *rest = env.step(key, state, jnp.int32(0), params)
+        obs, following, *rest = env.step(key, state, jax.tree.map(jnp.asarray, action), params)
         following = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), following, state)
         return following, keep(obs, *rest)
 
     return jax.lax.scan(step, jax.tree.map(jnp.asarray, env.reset(jax.random.key(0), params)[1]), keys)[1]
 
 
-def _check_successors(env: Any, params: Any) -> None:
+def _check_successors(env: Any, params: Any, action: Any) -> None:
     def keep(obs: PyTree, reward: Any, terminated: Any, truncated: Any, info: Any) -> PyTree:
         return obs, info.get("final_observation"), jnp.logical_or(terminated, truncated)
 
     keys = jax.random.split(jax.random.key(0), _TRIAL_STEPS)
-    obs, final, ended = jax.device_get(jax.jit(lambda: _play(env, params, keys, keep))())
+    obs, final, ended = jax.device_get(jax.jit(lambda: _play(env, params, action, keys, keep))())
     going_on, pairs = ~ended.reshape(-1), zip(jax.tree.leaves(obs), jax.tree.leaves(final), strict=False)
     fits = jax.tree.map(np.shape, obs) == jax.tree.map(np.shape, final)
     if not (fits and all(np.allclose(a[going_on], b[going_on], equal_nan=True) for a, b in pairs)):
         reason = 'its info["final_observation"] is not the observation that it returns'
-        raise InputError(f"ends episodes by itself, and {reason}. Change both in the same way.", "id")
+        raise InputError(f"ends episodes or repeats steps by itself, and {reason}. Change both in the same way.", "id")
 
 
-def _check_forgetful(env: Any, params: Any) -> None:
+def _check_forgetful(env: Any, params: Any, action: Any) -> None:
     """Plays two series of episodes that differ only in what was seen long ago."""
     twin = _twin(env, _AlwaysEnds)
     early, late = jax.random.split(jax.random.key(0), (2, 8)), jax.random.split(jax.random.key(1), _TRIAL_STEPS)
 
     def last(keys: jax.Array) -> PyTree:
-        seen = _play(twin, params, jnp.concatenate([keys, late]), lambda obs, reward, *_: (obs, reward))
+        seen = _play(twin, params, action, jnp.concatenate([keys, late]), lambda obs, reward, *_: (obs, reward))
         return jax.tree.map(lambda x: x[-1], seen)
 
     if not all(np.allclose(x[0], x[1], equal_nan=True) for x in jax.tree.leaves(jax.jit(jax.vmap(last))(early))):
         raise learns_statistics(type(env).__name__)
 
 
-def check(game: Any) -> None:
+def check(game: Any, action: Any) -> None:
     """Refuses an environment whose true successors cannot be found, or whose wrappers learn statistics."""
-    game.twin = _twin(game.env, _NeverEnds)
-    game.can_end = in_own_precision(game, _can_end)(game.twin, game.defaults)
-    if game.can_end:
-        in_own_precision(game, _check_successors)(game.env, game.defaults)
+
+    def trying(test: Callable[..., Any], env: Any) -> Any:
+        return in_own_precision(game, test)(env, game.defaults, action)
+
     is_wrapped, base = innermost(game.env) is not game.env, innermost(game.env)
+    game.twin = _twin(game.env, _NeverEnds)
+    game.repeats = is_wrapped and trying(_repeats, game.twin)
+    game.can_end = trying(_can_end, game.twin)
+    if game.can_end or game.repeats:
+        trying(_check_successors, game.env)
     if is_wrapped and getattr(type(base), "step", None) is Environment.step:
-        in_own_precision(game, _check_forgetful)(game.env, game.defaults)
+        trying(_check_forgetful, game.env)
 
 
 @dataclasses.dataclass
@@ -129,7 +149,9 @@ class Wrapped(Batched):
     def _both(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> tuple[Move, PyTree]:
         obs, following, reward, terminated, truncated, info = self.game.env.step(key, state, action, params)
         final, _, _, *flags, twins_info = self.game.twin.step(jax.random.clone(key), state, action, params)
-        if self.game.can_end:
+        if self.game.repeats:
+            final = info["final_observation"]
+        elif self.game.can_end:
             final = where(jnp.logical_or(*flags).reshape(()), twins_info["final_observation"], final)
         metrics = info.get("metrics", {}), info.get("episode_metrics", {})
         return Move(final, following, reward, terminated, truncated, *metrics), obs
@@ -139,6 +161,6 @@ class Wrapped(Batched):
             move, obs = in_own_precision(self.game, self._both)(key, state, action, self.params)
             return self._tidied(move, state), self._observation(obs)
 
-        move, obs = jax.vmap(one)(jax.random.split(key, self.spec.num_envs), state, action)
+        move, obs = jax.vmap(one)(jax.random.split(key, self.spec.num_envs), state, self.spec.decode(action))
         final = where(move.terminated | move.truncated, move.obs, obs)
         return move.state, time_step(move._replace(obs=final), obs)

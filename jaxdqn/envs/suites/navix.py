@@ -8,7 +8,7 @@ import navix
 import numpy as np
 
 from jaxdqn.actions import Actions
-from jaxdqn.envs.device.game import Game, Move, raw_key
+from jaxdqn.envs.device.game import Game, Move, check_not_passed_over, raw_key
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range
 from jaxdqn.envs.source import Source
@@ -53,6 +53,7 @@ class Navix(Game):
 
 
 def adopt(env: Any, factory: Any = None) -> Source:
+    check_not_passed_over(env, step="_step")
     return OnDevice(Navix(env))
 
 
