@@ -77,7 +77,7 @@ def test_a_missing_extra_gets_the_install_command(monkeypatch):
 @pytest.mark.slow
 def test_stored_pong_matches_a_plain_emulator_loop():
     for limit, ticks in ((27_000, 1150), (60, 150)):
-        env = {"id": "gymnasium:ALE/Pong-v5", "num_envs": 1, "frame_skip": 4, "frame_stack": 4}
+        env = {"id": "gymnasium:ALE/Pong-v5", "num_envs": 1, "sticky_actions": 0, "frame_stack": 4}
         agent = jaxdqn.DQN(
             network=jaxdqn.MLP(hidden=[]),
             warmup_steps=ticks,
