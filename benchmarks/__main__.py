@@ -1,15 +1,14 @@
 """`python -m benchmarks`: the same command on a CPU and on a GPU."""
 
+import importlib
 import json
-import time
+import sys
 from pathlib import Path
 
 import click
 
 from benchmarks import chart, compare, costs, solve
 from jaxdqn.errors import suggest
-
-_GPU_SECONDS = 6.5 * 60  # nothing new starts after this, so that the whole ends within eight minutes
 
 
 @click.command()
@@ -21,11 +20,10 @@ def main(names: tuple[str, ...], repeats: int, peers: str | None, out: Path) -> 
     """Measure the workloads, the curves and the time to solve CartPole, or only NAMES.
 
     NAMES may also be: capacity, variants, overhead, workers, memory, startup, scaling, replay, environments.
+    `plan` and `gpu` are commands of their own, each with its --help.
     Results are added to OUT/speed.json and drawn in OUT/speed.png.
     """
-    began = time.monotonic()
-    script = "from jaxdqn.runtime import devices as d; d.configure(); print(d.describe() + ', jax', d.jax.__version__)"
-    hardware = compare.python("-c", script)
+    hardware = compare.hardware()
     options = compare.Options("CPU" not in hardware, repeats, peers)
     rows = compare.workloads(options.on_gpu)
     known = [*rows, "solve", *(section.__name__ for section in costs.SECTIONS)]
@@ -38,17 +36,18 @@ def main(names: tuple[str, ...], repeats: int, peers: str | None, out: Path) -> 
     if results["hardware"] != hardware:
         raise click.UsageError(f"{path} was measured on {results['hardware']}. Use another --out.")
     for name in names or [*rows, "solve", "curves"]:
-        if options.on_gpu and not names and time.monotonic() - began > _GPU_SECONDS:
-            click.echo(f"{name}: skipped for time. Ask for it by name.")
-            continue
         if name in rows:
             results[name] = compare.compare(name, options)
         else:
             results[name] = solve.solve(options) if name == "solve" else costs.measure(name, repeats)
-        results = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+        results = compare.rounded(results)
         click.echo(f"{name}: {json.dumps(results[name])}")
         path.write_text(json.dumps(results, indent=1) + "\n")
     chart.draw(results, out / "speed.png")
 
 
-main()
+if sys.argv[1:2] in (["plan"], ["gpu"]):
+    command = sys.argv.pop(1)
+    getattr(importlib.import_module(f"benchmarks.{command}"), command)(prog_name=f"python -m benchmarks {command}")
+else:
+    main()

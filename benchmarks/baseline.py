@@ -125,7 +125,7 @@ def dqn(config: dict[str, Any]) -> Algorithm:
         key, draw = jax.random.split(c["key"])
         batch = buffer.sample(c["replay"], draw).experience
         learner = {name: c[name] for name in ("weights", "adam", "target", "updates")}
-        if config["seeds"] == 1 and agent["network"]["kind"] == "mlp" and jax.default_backend() == "cpu":
+        if config["seeds"] == 1 and agent["network"]["kind"] == "mlp" and config["platform"] == "cpu":
             # purejaxrl branches on the warm-up, and in this case that is faster than not branching.
             due = c["steps"] > agent["warmup_steps"]
             learner, loss = jax.lax.cond(due, fit, lambda learner, _: (learner, 0.0), learner, batch)

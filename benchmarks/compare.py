@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Options:
     on_gpu: bool
     repeats: int
     peers: str | None  # a Python that has rejax and Stable-Baselines3
+    is_brief: bool = False  # the sides compile at the same time, and no share of the peak is measured
 
 
 def python(*arguments: str, executable: str = sys.executable, **variables: str) -> str:
@@ -30,6 +32,15 @@ def python(*arguments: str, executable: str = sys.executable, **variables: str) 
         [executable, *arguments], cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True
     )
     return done.stdout.strip().rpartition("\n")[2]
+
+
+def hardware() -> str:
+    script = "from jaxdqn.runtime import devices as d; d.configure(); print(d.describe() + ', jax', d.jax.__version__)"
+    return python("-c", script)
+
+
+def rounded(results: Any) -> Any:
+    return json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -102,8 +113,18 @@ print(2 * n**3 / min(timeit.repeat(lambda: product(x, x).block_until_ready(), nu
     return float(python("-c", script))
 
 
+def _shortened(name: str, changes: Config) -> Config:
+    """A GPU's workload, cut to what a CPU trains in moments."""
+    config = read_workload(name, {})
+    iteration = config["env"]["num_envs"] * config["agent"].get("rollout_steps", 1)
+    iterations = max(3, min(100, config["steps"] // iteration // 10))
+    steps = config["agent"].get("warmup_steps", 0) + iterations * iteration
+    return {"seeds": min(2, changes.get("seeds", 1)), "steps": steps}
+
+
 def compare(row: str, options: Options) -> dict[str, Any]:
-    name, changes, others = workloads(options.on_gpu)[row]
+    name, changes, others = workloads(options.on_gpu or options.is_brief)[row]
+    changes = _shortened(name, changes) if options.is_brief and not options.on_gpu else changes
     sides = ["jaxdqn", *(side for side in others if side == "baseline" or options.peers)]
     with ExitStack() as stack:
         cache = {"JAX_COMPILATION_CACHE_DIR": stack.enter_context(tempfile.TemporaryDirectory())}
@@ -124,7 +145,8 @@ def compare(row: str, options: Options) -> dict[str, Any]:
             print(file=processes[side].stdin, flush=True)
             return json.loads(processes[side].stdout.readline())
 
-        cold = {side: ask(side) for side in sides}
+        with ThreadPoolExecutor(len(sides) if options.is_brief else 1) as pool:
+            cold = dict(zip(sides, pool.map(ask, sides), strict=True))
         rounds = [{side: ask(side) for side in sides} for _ in range(options.repeats)]
 
     work = {side: (answer["steps"], answer["updates"]) for side, answer in rounds[-1].items()}
@@ -137,5 +159,14 @@ def compare(row: str, options: Options) -> dict[str, Any]:
             "compile_seconds": cold[side]["compile"],
             "peak_mb": (cold if side == "jaxdqn" else rounds[-1])[side]["peak_mb"],
         }
+    if options.is_brief:
+        return result
     flops = flops_per_step(read_workload(name, changes)) * result["sides"]["jaxdqn"]["steps_per_second"]
     return result | {"share_of_peak": flops / matmul_peak()}
+
+
+if __name__ == "__main__":
+    import jax
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    print(json.dumps(compare(sys.argv[1], Options(jax.default_backend() != "cpu", 3, None, is_brief=True))))

@@ -66,20 +66,28 @@ def jaxdqn_side(name: str, changes: Config, slices: int) -> Side:
         yield timed_run(workload_path(name), changes)
 
 
-def _scan_side(config: Config, slices: int, init: Callable, step: Callable, counts: Callable) -> Side:
+def scanned(init: Callable, step: Callable, seeds: int) -> tuple[Callable[[], Any], Callable[[int], Any]]:
+    """What makes every seed's carry, and what makes a function that advances them by so many steps."""
     import jax
 
-    agent, seeds = config["agent"], config["seeds"]
-    size = config["env"]["num_envs"] * agent.get("rollout_steps", 1)
-    length, rest = divmod((config["steps"] - agent.get("warmup_steps", 0)) // size, slices)
     keys = jax.random.split(jax.random.PRNGKey(0), seeds)
     over_seeds, keys = (jax.vmap, keys) if seeds > 1 else (lambda function: function, keys[0])
 
     def scan(length: int) -> Any:
         return jax.jit(over_seeds(lambda carry: jax.lax.scan(step, carry, None, length)), donate_argnums=0)
 
+    return lambda: jax.jit(over_seeds(init))(keys), scan
+
+
+def _scan_side(config: Config, slices: int, init: Callable, step: Callable, counts: Callable) -> Side:
+    import jax
+
+    agent, seeds = config["agent"], config["seeds"]
+    size = config["env"]["num_envs"] * agent.get("rollout_steps", 1)
+    length, rest = divmod((config["steps"] - agent.get("warmup_steps", 0)) // size, slices)
+    start, scan = scanned(init, step, seeds)
     began = time.perf_counter()
-    carry = jax.tree.map(jax.numpy.copy, jax.jit(over_seeds(init))(keys))
+    carry = jax.tree.map(jax.numpy.copy, start())
     advance = scan(length).lower(carry).compile()
     yield {"compile": time.perf_counter() - began}
     if rest:
@@ -91,11 +99,17 @@ def _scan_side(config: Config, slices: int, init: Callable, step: Callable, coun
         yield {"rate": rate, **dict(zip(("steps", "updates"), (int(x.max()) for x in counts(carry)), strict=True))}
 
 
-def baseline_side(name: str, changes: Config, slices: int) -> Side:
+def baseline_of(config: Config, platform: str) -> tuple[Callable, Callable]:
     from benchmarks import baseline
 
+    return getattr(baseline, config["agent"].get("kind", "dqn"))(config | {"platform": platform})
+
+
+def baseline_side(name: str, changes: Config, slices: int) -> Side:
+    import jax
+
     config = read_workload(name, changes)
-    init, step = getattr(baseline, config["agent"].get("kind", "dqn"))(config)
+    init, step = baseline_of(config, jax.default_backend())
     return _scan_side(config, slices, init, step, lambda carry: (carry["steps"], carry["updates"]))
 
 
@@ -163,7 +177,7 @@ def peak_megabytes() -> float:
     """On the accelerator if there is one, and otherwise of this process."""
     device = sys.modules["jax"].local_devices()[0] if "jax" in sys.modules else None
     if device and device.platform != "cpu":
-        return device.memory_stats()["peak_bytes_in_use"] / 1e6
+        return (device.memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 

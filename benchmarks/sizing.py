@@ -2,10 +2,9 @@
 
 from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
+from jaxdqn.runtime.memory import USABLE
 from jaxdqn.runtime.plan import run_bytes
 from jaxdqn.runtime.program import Program
-
-USABLE = 0.75  # the share of a card that JAX takes by default
 
 if __name__ == "__main__":
     print("| preset | MB a run | 16 GB | 24 GB | 80 GB |\n| --- | ---: | ---: | ---: | ---: |")

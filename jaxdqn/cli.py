@@ -37,7 +37,7 @@ def _values(text: str) -> list[Any]:
     return [_value(piece) for piece in pieces if piece.strip()]
 
 
-def _pairs(arguments: Iterable[str], parse: Any = _value) -> dict[str, Any]:
+def read_pairs(arguments: Iterable[str], parse: Any = _value) -> dict[str, Any]:
     pairs = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -123,8 +123,8 @@ def train(
         raise InputError("give --seeds or --seed, not both.")
     result = jaxdqn.run(
         config,
-        overrides=_pairs(settings),
-        sweep=_pairs(sweep, _values) or None,
+        overrides=read_pairs(settings),
+        sweep=read_pairs(sweep, _values) or None,
         seeds=seed or seeds,
         callbacks=[jaxdqn.TensorBoard(tensorboard)] if tensorboard else [],
         **options,
@@ -161,7 +161,7 @@ def report(directories: tuple[str, ...], metric: str, out: str | None) -> None:
 @click.option("--allow-code-change", is_flag=True, help="Use the weights although the network has been edited.")
 def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Score saved policies, without learning."""
-    _show("Mean over episodes", jaxdqn.score(directory, overrides=_pairs(settings), **options))
+    _show("Mean over episodes", jaxdqn.score(directory, overrides=read_pairs(settings), **options))
 
 
 @program.command()
@@ -175,7 +175,7 @@ def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
 @click.option("--allow-code-change", is_flag=True, help="Use the weights although the network has been edited.")
 def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Write a GIF of a saved policy playing."""
-    path, total = jaxdqn.play(directory, overrides=_pairs(settings), **options)
+    path, total = jaxdqn.play(directory, overrides=read_pairs(settings), **options)
     click.echo(printable(f"Return {total:g}. The GIF is {path}"))
 
 

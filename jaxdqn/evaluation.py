@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
+from jaxdqn import loops
 from jaxdqn.envs import VectorEnv
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.networks.heads import Prediction
@@ -31,31 +32,45 @@ class Episodes(NamedTuple):
     cut: jax.Array  # [episodes] true where the step cap ended it
 
 
+class _Playing(NamedTuple):
+    time: jax.Array
+    state: PyTree
+    obs: PyTree
+    episodes: Episodes  # so far, with `cut` true for those still running
+
+
 def evaluate(
     env: VectorEnv,
     predict: Callable[[PyTree], Prediction],
     key: jax.Array,
     max_steps: int,
     epsilon: float = 0.0,
+    is_outside: bool = False,
 ) -> Episodes:
-    """Plays each environment's first episode, whole, so that short episodes count no more than long ones."""
+    """Plays each environment's first episode, whole, so that short episodes count no more than long ones.
 
-    def step(carry: Any) -> Any:
-        time, state, obs, so_far = carry
-        act_key, env_key = jax.random.split(jax.random.fold_in(step_key, time))
-        action = epsilon_greedy(act_key, predict(obs), epsilon) if epsilon else predict(obs).greedy()
-        state, result = env.step(env_key, state, action.astype(jnp.int32))
-        returns, lengths, running = so_far
-        so_far = Episodes(returns + jnp.where(running, result.reward, 0), lengths + running, running & ~result.done)
-        return time + 1, state, result.obs, so_far
+    An environment that `is_outside`, on the host, takes no step more than it must.
+    """
 
+    def step(_: Any, now: _Playing) -> _Playing:
+        act_key, env_key = jax.random.split(jax.random.fold_in(step_key, now.time))
+        action = epsilon_greedy(act_key, predict(now.obs), epsilon) if epsilon else predict(now.obs).greedy()
+        state, result = env.step(env_key, now.state, action.astype(jnp.int32))
+        returns, lengths, running = now.episodes
+        counts = running & (now.time < max_steps)
+        episodes = Episodes(
+            returns + jnp.where(counts, result.reward, 0), lengths + counts, running & ~(counts & result.done)
+        )
+        return _Playing(now.time + 1, state, result.obs, episodes)
+
+    def goes_on(now: _Playing) -> jax.Array:
+        return (now.time < max_steps) & now.episodes.cut.any()
+
+    # An accelerator waits on the host to learn whether to go on, so it asks once a block. XLA folds this to a constant.
+    block = 1 if is_outside else jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: loops.BLOCK)
     reset_key, step_key = jax.random.split(key)
-    count = env.spec.num_envs
-    start = (
-        0,
-        *env.reset(reset_key),
-        Episodes(jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32), jnp.ones(count, bool)),
-    )
-    _, state, _, episodes = jax.lax.while_loop(lambda c: (c[0] < max_steps) & c[3].cut.any(), step, start)
-    env.close(state)
-    return episodes
+    zeros = jnp.zeros(env.spec.num_envs, jnp.float32)
+    start = _Playing(jnp.int32(0), *env.reset(reset_key), Episodes(zeros, zeros.astype(jnp.int32), zeros == 0))
+    end = jax.lax.while_loop(goes_on, lambda now: jax.lax.fori_loop(0, block, step, now), start)
+    env.close(end.state)
+    return end.episodes

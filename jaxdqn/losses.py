@@ -11,6 +11,7 @@ from jaxdqn.bootstraps import Backup
 from jaxdqn.errors import bad_value
 from jaxdqn.naming import lookup
 from jaxdqn.networks.heads import Categorical, Head, Implicit, Prediction, Quantile, Scalar, pick
+from jaxdqn.networks.kernels import over_actions
 from jaxdqn.networks.qfunction import Nets
 from jaxdqn.settings import Part, Positive
 from jaxdqn.spec import Batch, Metrics
@@ -24,7 +25,7 @@ class LossOutput(NamedTuple):
 
 def td_target(backup: Backup, discount: jax.Array) -> jax.Array:
     """[B] r + γ^k Σ_a π(a|s') Q_target(s', a), where π is the bootstrap's policy."""
-    return backup.reward + discount * jnp.sum(backup.policy * backup.values.q, axis=-1)
+    return backup.reward + discount * over_actions(backup.policy * backup.values.q)
 
 
 def project(atoms: jax.Array, probs: jax.Array, support: jax.Array) -> jax.Array:

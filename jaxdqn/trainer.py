@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jaxdqn import loops
 from jaxdqn.agents import DQN, Agent
 from jaxdqn.agents.base import AgentState
 from jaxdqn.envs import Env
@@ -169,8 +170,7 @@ class Loop:
         count = self.agent.rollout_steps
         if count == 1:
             return self._advance(state, iteration)
-        state, metrics = jax.lax.scan(self._advance, state, iteration * count + jnp.arange(count))
-        return state, jax.tree.map(jnp.sum, metrics)
+        return loops.over_clocks(self._advance, state, iteration * count + jnp.arange(count, dtype=jnp.int32))
 
     def learn(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
         tick = (iteration + 1) * self.agent.rollout_steps
@@ -198,4 +198,5 @@ class Loop:
     def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
         settings, q_function, weights = self.trainer.eval, self.agent.q_function(self.spec), self.policy(state)
         env = self.trainer.env.build(settings.episodes)
-        return evaluate(env, lambda obs: q_function(weights, obs), key, settings.max_steps)
+        is_outside = self.trainer.env.source().is_outside
+        return evaluate(env, lambda obs: q_function(weights, obs), key, settings.max_steps, is_outside=is_outside)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
+from jaxdqn import loops
 from jaxdqn.agents.base import Agent, AgentState, noise_key_of
 from jaxdqn.bootstraps import Bootstrap, Max
 from jaxdqn.errors import bad_value, under
@@ -63,8 +64,9 @@ class DQN(Agent, kind="dqn"):
 
         if self.updates_per_iteration == 1:
             return self._update(spec, state, key, tick, updates + 1)
-        state, metrics = jax.lax.scan(update, state, updates + 1 + jnp.arange(self.updates_per_iteration))
-        return state, jax.tree.map(jnp.mean, metrics)
+        count = self.updates_per_iteration
+        state, sums = loops.summed(update, state, updates + 1 + jnp.arange(count), count)
+        return state, {name: total / count for name, total in sums.items()}
 
     def _update(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, count: jax.Array

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -57,6 +58,15 @@ class Optimizer:
         with under("optimizer"):
             factory = lookup(reference)
         return factory(lr, **self.options)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is known to treat each parameter alike, whatever array it is in."""
+        is_plain = all(
+            np.ndim(value) == 0 and not callable(value) and not isinstance(value, dict)
+            for value in self.options.values()
+        )
+        return self.reference in ("adam", "adamw", "radam", "rmsprop", "sgd") and is_plain
 
     def init(self, params: PyTree) -> optax.OptState:
         return self._build(self.lr).init(params)

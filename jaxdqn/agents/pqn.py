@@ -5,11 +5,14 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jaxdqn import loops
 from jaxdqn.agents.base import Agent, AgentState
+from jaxdqn.agents.bundles import Bundle
 from jaxdqn.errors import bad_value
 from jaxdqn.losses import Pointwise
 from jaxdqn.networks.heads import Prediction, Scalar, pick
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.replay.storage import overwrite, take
 from jaxdqn.settings import Count, Fraction, Positive
 from jaxdqn.spec import Metrics, PyTree, Spec, Transition
 
@@ -17,6 +20,12 @@ from jaxdqn.spec import Metrics, PyTree, Spec, Transition
 class Rollout(NamedTuple):
     steps: Transition  # [T, N, ...]
     values: jax.Array  # [T, N] max Q of `steps.obs`, kept from acting
+
+
+class _Minibatch(NamedTuple):
+    index: jax.Array  # [B] in the flattened rollout
+    action: jax.Array  # [B]
+    target: jax.Array  # [B]
 
 
 def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda_: Any) -> jax.Array:
@@ -29,7 +38,7 @@ def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda
         return result, result
 
     inputs = steps.reward, steps.terminated, steps.truncated, next_values
-    return jax.lax.scan(back, next_values[-1], inputs, reverse=True)[1]
+    return jax.lax.scan(back, next_values[-1], inputs, reverse=True, unroll=8)[1]
 
 
 def _best(values: Prediction) -> jax.Array:
@@ -76,7 +85,7 @@ class PQN(Agent, kind="pqn"):
 
     def _write(self, buffer: PyTree, row: PyTree, tick: jax.Array) -> PyTree:
         index = tick % self.rollout_steps
-        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, index, 0), buffer, row)
+        return jax.tree.map(lambda old, new: overwrite(old, new[None], index), buffer, row)
 
     def act(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
@@ -106,22 +115,24 @@ class PQN(Agent, kind="pqn"):
         steps, loss = state.memory.steps, self.loss
         assert isinstance(loss, Pointwise), "call resolve() first"
         targets = lambda_returns(steps, self.next_values(spec, state), self.gamma, self.trace_decay)
-        data = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (steps.obs, steps.action, targets))
+        obs, actions, targets = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (steps.obs, steps.action, targets))
+        bundle = Bundle(state.online.params, self._optimizer())
 
-        def update(state: AgentState, index: jax.Array) -> tuple[AgentState, Metrics]:
-            obs, action, target = jax.tree.map(lambda x: x[index], data)
+        def update(state: AgentState, batch: _Minibatch) -> tuple[AgentState, Metrics]:
+            seen = jax.tree.map(lambda x: take(x, batch.index), obs)
 
             def objective(online: Weights) -> tuple[jax.Array, Any]:
-                q = pick(self.q_function(spec)(online, obs).q, action)
-                return jnp.mean(loss.of_error(target - q)), (
-                    None,
-                    {"q_mean": q, "td_error": jnp.abs(target - q)},
-                )
+                weights = online._replace(params=bundle.opened(online.params))
+                q = pick(self.q_function(spec)(weights, seen).q, batch.action)
+                error = batch.target - q
+                return jnp.mean(loss.of_error(error)), (None, {"q_mean": q, "td_error": jnp.abs(error)})
 
             state, _, metrics = self._descend(spec, state, tick, objective)
             return state, metrics
 
         # One sort where `permutation` makes two. A rare tie only leaves two samples side by side.
-        order = jnp.argsort(jax.random.bits(key, (self.epochs, targets.size)))
-        learned, metrics = jax.lax.scan(update, state._replace(memory=None), order.reshape(self.updates(), -1))
-        return learned._replace(memory=state.memory), jax.tree.map(jnp.mean, metrics)
+        count = self.updates()
+        order = jnp.argsort(jax.random.bits(key, (self.epochs, targets.size))).reshape(count, -1)
+        batches = _Minibatch(order, take(actions, order), take(targets, order))
+        learned, sums = loops.summed(update, bundle.tie(state._replace(memory=None)), batches, count)
+        return bundle.untie(learned)._replace(memory=state.memory), {name: x / count for name, x in sums.items()}

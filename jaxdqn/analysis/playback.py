@@ -55,7 +55,7 @@ def _play_episodes(
     env: Env, q_function: QFunction, settings: Evaluation, epsilon: float, weights: Weights, key: jax.Array
 ) -> Episodes:
     predict = functools.partial(q_function, weights)
-    return evaluate(env.build(settings.episodes), predict, key, settings.max_steps, epsilon)
+    return evaluate(env.build(settings.episodes), predict, key, settings.max_steps, epsilon, env.source().is_outside)
 
 
 def score(

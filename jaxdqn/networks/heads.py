@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import bad_value
-from jaxdqn.networks.kernels import dot
+from jaxdqn.networks.kernels import best_action, dot, over_actions
 from jaxdqn.networks.torsos import Network
 from jaxdqn.settings import Automatic, Count, Part, Positive, Widths
 
@@ -18,7 +18,7 @@ Role = Literal["act", "online", "target", "eval"]
 def pick(values: jax.Array, action: jax.Array) -> jax.Array:
     """values [B, A, ...] at action [B]. A masked sum, so that its gradient needs no scatter."""
     chosen = action[:, None] == jnp.arange(values.shape[1])
-    return jnp.sum(jnp.where(chosen.reshape(chosen.shape + (1,) * (values.ndim - 2)), values, 0), axis=1)
+    return over_actions(jnp.where(chosen.reshape(chosen.shape + (1,) * (values.ndim - 2)), values, 0))
 
 
 class Prediction(NamedTuple):
@@ -31,7 +31,7 @@ class Prediction(NamedTuple):
 
     def greedy(self) -> jax.Array:
         """[B] the best legal action."""
-        return jnp.argmax(self._legal(self.q), axis=-1)
+        return best_action(self._legal(self.q))
 
     def log_softmax(self, temperature: jax.Array | float) -> jax.Array:
         """[B, A] the log of the softmax policy over the legal actions."""

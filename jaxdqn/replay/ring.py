@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from pydantic import Field
 
-from jaxdqn.replay.storage import Located, choose_store, take
+from jaxdqn.replay.storage import Located, choose_store, overwrite, take
 from jaxdqn.settings import Part
 from jaxdqn.spec import Batch, Spec, Transition
 
@@ -48,7 +48,7 @@ class Replay(Part):
         flags = step.action << 2 | step.terminated * _TERMINATED | step.truncated * _TRUNCATED
         head = jnp.stack([lax.bitcast_convert_type(step.reward, jnp.uint32), flags.astype(jnp.uint32)], axis=1)
         start = tick % self.length(spec) * spec.num_envs
-        rows = lax.dynamic_update_slice_in_dim(state.rows, jnp.concatenate([head, *words], axis=1), start, axis=0)
+        rows = overwrite(state.rows, jnp.concatenate([head, *words], axis=1), start)
         return state._replace(rows=rows, store=store)
 
     def cut(self, spec: Spec, state: ReplayState, ticks: jax.Array) -> ReplayState:

@@ -5,7 +5,7 @@ Both stores add some words to each transition's row, and read observations back 
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,21 @@ _INLINE_WORDS = 32
 
 def take(array: jax.Array, index: jax.Array) -> jax.Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@jax.custom_batching.custom_vmap
+def overwrite(array: jax.Array, rows: jax.Array, start: jax.Array) -> jax.Array:
+    """`array` with `rows` in place from index `start` on."""
+    return lax.dynamic_update_slice_in_dim(array, rows, start, axis=0)
+
+
+@overwrite.def_vmap
+def _overwrite_runs(size: int, is_batched: list[bool], array: jax.Array, rows: jax.Array, start: jax.Array) -> Any:
+    """JAX would make a scatter of it, which XLA may give a layout that the whole buffer is then copied into."""
+    if is_batched == [True, True, False]:
+        return lax.dynamic_update_slice_in_dim(array, rows, start, axis=1), True
+    axes = [0 if flag else None for flag in is_batched]
+    return jax.vmap(overwrite.fun, axes)(array, rows, start), True
 
 
 class Located(NamedTuple):
@@ -115,7 +130,7 @@ class Frames:
         def write(leaf: Leaf, frames: jax.Array, obs: jax.Array, next_obs: jax.Array) -> jax.Array:
             now, following = (x[..., -leaf.shape[-1] :] for x in (obs, next_obs))
             now, following = (pack(leaf, x) if leaf.dtype == "bool" else x.reshape(count, -1) for x in (now, following))
-            frames = lax.dynamic_update_slice_in_dim(frames, now, tick % self._ring * count, axis=0)
+            frames = overwrite(frames, now, tick % self._ring * count)
             return frames.at[final].set(following, unique_indices=True, mode="promise_in_bounds")
 
         observations = jax.tree.leaves(step.obs), jax.tree.leaves(step.next_obs)

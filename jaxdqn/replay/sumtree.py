@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdqn.replay.storage import take
+from jaxdqn.replay.storage import overwrite, take
 
 FAN = 16
 
@@ -26,12 +26,17 @@ def _children(level: jax.Array, parent: jax.Array) -> jax.Array:
     return lax.gather(level, parent[:, None] * FAN, axes, (FAN,), mode="promise_in_bounds")
 
 
+def _set(level: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Values are never negative. A deterministic GPU would sort the indexes for `set`, but not for these."""
+    return level.at[index].min(0, mode="promise_in_bounds").at[index].max(values, mode="promise_in_bounds")
+
+
 def assign(tree: Tree, index: jax.Array, values: jax.Array) -> Tree:
     """Sets leaves [B]. An index that repeats takes its largest value, whatever the order of writes."""
-    levels = [tree[0].at[index].set(0, mode="promise_in_bounds").at[index].max(values, mode="promise_in_bounds")]
+    levels = [_set(tree[0], index, values)]
     for level in tree[1:]:
         index = index // FAN
-        levels.append(level.at[index].set(_children(levels[-1], index).sum(-1), mode="promise_in_bounds"))
+        levels.append(_set(level, index, _children(levels[-1], index).sum(-1)))
     return levels
 
 
@@ -39,7 +44,7 @@ def fill(tree: Tree, start: jax.Array, count: int, value: jax.Array) -> Tree:
     """Sets `count` leaves in a row to `value`, with one contiguous write a level."""
     levels, values = [], jnp.full(count, value)
     for level in tree:
-        levels.append(lax.dynamic_update_slice_in_dim(level, values, start, axis=0))
+        levels.append(overwrite(level, values, start))
         nodes = min((len(values) + FAN - 2) // FAN + 1, len(level) // FAN)
         start = jnp.minimum(start // FAN, len(level) // FAN - nodes)
         values = _children(levels[-1], start + jnp.arange(nodes)).sum(-1)

@@ -44,4 +44,7 @@ def configure() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if jax.config.values["jax_compilation_cache_dir"] == ours:
         _trim(ours)
+    # XLA reads its autotuning cache even when deterministic, so one run that was not would change later runs' kernels.
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     compilation_cache.get_executable_and_time = _read_or_discard  # type: ignore[assignment]

@@ -14,7 +14,7 @@ from jax._src import distributed, xla_bridge
 from jax.experimental import multihost_utils
 
 from jaxdqn.errors import InputError, RunError
-from jaxdqn.runtime import devices
+from jaxdqn.runtime import devices, launchers
 from jaxdqn.runtime.watchdog import Watchdog
 
 HEARTBEAT_SECONDS = 60
@@ -45,13 +45,6 @@ class Launch:
     process_id: int | None = None
 
 
-def _launcher() -> str | None:
-    """A Slurm allocation alone is no cluster: only a step that `srun` started with several tasks is."""
-    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
-        return "ompi"
-    return "slurm" if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 else None
-
-
 def _loopback(address: str) -> str | None:
     host = address.rpartition(":")[0].strip("[]")
     try:
@@ -74,13 +67,15 @@ def _keep_collectives_on(host: str) -> None:
 
 def join(launch: Launch) -> None:
     """Sets up the devices, joining other processes only if `launch` or a launcher's variables name some."""
-    launcher = _launcher()
+    launcher = launchers.name()
     if jax.distributed.is_initialized() or (launch == Launch() and not launcher):
         return devices.configure()
     address = launch.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
     count, index = launch.num_processes, launch.process_id
     if launcher == "ompi" and count is None and index is None:
         count, index = int(os.environ["OMPI_COMM_WORLD_SIZE"]), int(os.environ["OMPI_COMM_WORLD_RANK"])
+    if launcher == "ompi" and address is None and "OMPI_MCA_orte_hnp_uri" not in os.environ:
+        raise InputError("Open MPI 5 does not say where its processes meet. Give --coordinator HOST:PORT.")
     if not launcher and (address is None or count is None or index is None or not 0 <= index < count):
         raise InputError(
             "without Slurm or Open MPI, give --coordinator, --num-processes N and --process-id (0 to N-1)."
@@ -101,6 +96,7 @@ def join(launch: Launch) -> None:
         address,
         count,
         index,
+        local_device_ids=launchers.own_cards(),
         cluster_detection_method=launcher or "deactivate",
         coordinator_bind_address=address if local else None,
         initialization_timeout=JOIN_SECONDS,

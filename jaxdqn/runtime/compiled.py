@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxdqn import loops
 from jaxdqn.runtime.devices import Device, compiler_options
 from jaxdqn.runtime.plan import Placement
 from jaxdqn.runtime.program import Program, Span
@@ -101,7 +102,7 @@ class Compiled:
 
 def block_of(program: Program, platform: str) -> int:
     """The iterations that run between two looks at a chunk's end."""
-    return 1 if platform == "cpu" else max(1, 32 // program.loop.agent.updates())
+    return 1 if platform == "cpu" else -(-loops.BLOCK // program.loop.agent.rollout_steps)
 
 
 class Executables:

@@ -1,4 +1,4 @@
-"""Starting JAX with every core, and what the devices can hold."""
+"""Starting JAX with every core, and the options that XLA compiles with."""
 
 import contextlib
 import math
@@ -9,21 +9,35 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 from jax._src.xla_bridge import backends_are_initialized
 
+from jaxdqn.envs.host.env import keep_cpu_backend
 from jaxdqn.runtime import cache
 
 Device = Any
 
-_CGROUP = Path("/sys/fs/cgroup")
+CGROUP = Path("/sys/fs/cgroup")
+
+GPU_OPTIONS = {
+    "xla_gpu_deterministic_ops": True,
+    # Hosts compile different programs at different times, so none may wait for another's share of the autotuning.
+    "xla_gpu_shard_autotuning": False,
+    # Determinism leaves Triton's products untuned, whereas cuBLAS picks its kernels by shape.
+    "xla_gpu_enable_triton_gemm": False,
+    # `loops.in_blocks` has a branch round each iteration. These keep it inside a CUDA graph, and replay uncopied.
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_copy_insertion_use_region_analysis": True,
+    # That pass counts replay twice, and would then recompute values to save memory that is not in use.
+    "xla_disable_hlo_passes": "rematerialization",
+}
+"""Any that `XLA_FLAGS` names is left to it."""
 
 
 def cores() -> int:
     """The cores that this process may really use, given its affinity and its container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        quota, period = (CGROUP / "cpu.max").read_text().split()
         count = min(count, math.ceil(int(quota) / int(period)))
     return count
 
@@ -33,10 +47,11 @@ def configure(processes_here: int = 1) -> None:
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not backends_are_initialized() and not chosen:
         jax.config.update("jax_num_cpu_devices", min(cores(), max(1, (os.cpu_count() or 1) // processes_here)))
+    keep_cpu_backend()
     cache.configure()
 
 
-def compiler_options(platform_name: str, runs_once: bool) -> dict[str, Any]:
+def compiler_options(platform_name: str, runs_once: bool = False) -> dict[str, Any]:
     if platform_name == "cpu":
         # The library's reductions sum in an order that depends on the number of threads; its products do not.
         options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
@@ -44,20 +59,8 @@ def compiler_options(platform_name: str, runs_once: bool) -> dict[str, Any]:
         return options | ({"xla_backend_optimization_level": 1} if runs_once else in_place)
     if platform_name != "gpu":
         return {}
-    # Hosts compile different programs at different times, so none may wait for another's share of the autotuning.
-    options = {"xla_gpu_shard_autotuning": False}
-    chosen = "xla_gpu_deterministic_ops" in os.environ.get("XLA_FLAGS", "")
-    return options if chosen else options | {"xla_gpu_deterministic_ops": True}
-
-
-def memory(device: Device) -> int:
-    """Bytes in all, never what happens to be free, so that plans repeat. CPU devices share theirs."""
-    if device.platform != "cpu":
-        return device.memory_stats()["bytes_limit"]
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        total = min(total, int((_CGROUP / "memory.max").read_text()))
-    return int(0.9 * total)
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
 
 
 def describe() -> str:

@@ -48,7 +48,12 @@ class Executor:
 
     def _to_host(self, trees: Sequence[PyTree]) -> PyTree:
         def copy(*arrays: jax.Array) -> np.ndarray:
-            return np.concatenate([np.asarray(x) for x in arrays])[: self._count]
+            """One device's share at a time, which is all that is ever in pinned memory."""
+            whole = np.empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
+            for part, x in zip(whole, arrays, strict=True):
+                for shard in x.addressable_shards:
+                    part[shard.index] = shard.data
+            return whole.reshape(len(arrays) * len(arrays[0]), *whole.shape[2:])[: self._count]
 
         return jax.tree.map(copy, *trees)
 

@@ -13,7 +13,7 @@ import jax
 
 from jaxdqn.errors import InputError
 from jaxdqn.request.request import Run
-from jaxdqn.runtime import cluster, devices
+from jaxdqn.runtime import cluster, launchers, memory
 from jaxdqn.runtime.devices import Device
 from jaxdqn.runtime.program import Program
 
@@ -53,18 +53,26 @@ def run_bytes(program: Program, platform: str) -> int:
     return program.state_bytes * (2 if platform == "cpu" else 1) + program.working_bytes
 
 
+def _savable(program: Program) -> int:
+    """The runs on each accelerator whose checkpoint the host can hold, with as much again for writing or reading it."""
+    share = memory.of_host() // (2 * jax.local_device_count() * launchers.processes_here())
+    return max(1, min(share, memory.MOST_PINNED) // program.state_bytes)
+
+
 def capacity(program: Program) -> Capacity:
     device, settings = jax.local_devices()[0], program.settings
     needed = run_bytes(program, device.platform)
-    budget = devices.memory(device) if settings.memory_gb is None else settings.memory_gb * 1e9
+    budget = memory.of_device(device) if settings.memory_gb is None else settings.memory_gb * 1e9
     if needed > budget:
         raise InputError(
             f"one run needs about {needed / 1e9:,.2f} GB, and the device has {budget / 1e9:,.2f} GB. "
             "Lower agent.replay.capacity, env.num_envs, agent.batch_size, eval.episodes or the network's size."
         )
     if device.platform != "cpu":
-        return Capacity(jax.device_count(), 1 if program.source.is_outside else int(budget // needed))
-    return Capacity(min(jax.local_device_count(), max(1, devices.memory(device) // needed)) * jax.process_count(), 1)
+        return Capacity(
+            jax.device_count(), 1 if program.source.is_outside else min(int(budget // needed), _savable(program))
+        )
+    return Capacity(min(jax.local_device_count(), max(1, memory.of_device(device) // needed)) * jax.process_count(), 1)
 
 
 def capacities(programs: Sequence[Program]) -> dict[Program, Capacity]:

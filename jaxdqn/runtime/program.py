@@ -16,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from jaxdqn.envs.wrappers import inner_state
 from jaxdqn.errors import InputError
 from jaxdqn.evaluation import Episodes
+from jaxdqn.loops import in_blocks
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.policy import probe_values
 from jaxdqn.request.experiment import Experiment
@@ -86,19 +87,6 @@ class _Traced:
     def __call__(self, *arguments: Any) -> Any:
         leaves = jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
-
-
-def _repeat(body: Callable[[Any, Any], Any], start: Any, stop: Any, carry: Any, block: int) -> Any:
-    """A GPU asks the host whether to go on unless a loop's length is fixed, so it runs in fixed blocks."""
-    if block > 1:
-        blocks = jnp.maximum(stop - start, 0) // block
-
-        def run_block(index: Any, carry: Any) -> Any:
-            return jax.lax.fori_loop(0, block, lambda i, c: body(start + index * block + i, c), carry)
-
-        carry = jax.lax.fori_loop(0, blocks, run_block, carry)
-        return jax.lax.fori_loop(start + blocks * block, stop, body, carry)
-    return jax.lax.fori_loop(start, stop, body, carry)
 
 
 def _nbytes(tree: PyTree) -> int:
@@ -213,9 +201,9 @@ class Program:
         carry = carry._replace(tally=carry.tally.cleared_if(span.fresh))
         if warmup:
             observe = functools.partial(self._iterate, hyper, False)
-            carry = jax.lax.fori_loop(span.start, jnp.minimum(span.stop, warmup), observe, carry)
+            carry = in_blocks(observe, span.start, jnp.minimum(span.stop, warmup), carry, block)
         learn = functools.partial(self._iterate, hyper, True)
-        carry = _repeat(learn, jnp.maximum(span.start, warmup), span.stop, carry, block)
+        carry = in_blocks(learn, jnp.maximum(span.start, warmup), span.stop, carry, block)
 
         agent = self._bind(hyper).agent
         gauges = agent.gauges(self.loop.spec, span.stop * agent.rollout_steps)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier as barrier
 
 from jaxdqn.envs.base import TimeStep
 from jaxdqn.envs.device import resets
@@ -75,7 +76,8 @@ class Batched:
         step_keys, reset_keys, arguments = keys[:, 0], keys[:, 1], (state, self.spec.decode(action))
         # Under `jit`, each is traced once, both to weigh it and to use it.
         step_one, reset_one = jax.jit(lambda *a: self._step_one(*a)), jax.jit(lambda key: self._reset_one(key))
-        move = jax.vmap(step_one)(step_keys, *arguments)
+        # On a GPU, the barriers keep XLA from redoing the step for each of its users, and copying the state for that.
+        move = barrier(jax.vmap(step_one)(step_keys, *arguments))
         obs, state = move.obs, move.state
         if self.begins_anew:
             one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (step_keys, *arguments))
@@ -84,7 +86,7 @@ class Batched:
             )
             begin = resets.where_ended if is_costly else resets.everywhere
             obs, state = begin(reset_one, reset_keys, move.terminated | move.truncated, (obs, state))
-        return state, time_step(move, obs)
+        return barrier((state, time_step(move, obs)))
 
     def close(self, state: PyTree) -> None:
         pass

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
+from jaxdqn.loops import unrolled
 from jaxdqn.spec import PyTree, where
 
 Reset = Callable[[jax.Array], PyTree]
@@ -76,27 +77,10 @@ def _in_a_loop(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree)
     return lax.fori_loop(0, -(-_most(ended.sum()) // size), some, current)
 
 
-def _unrolled(item: Any) -> Any:
-    """A trace with its short loops written out."""
-    if isinstance(item, ClosedJaxpr) and item.jaxpr is not item:
-        return item.replace(jaxpr=_unrolled(item.jaxpr))
-    if type(item) is tuple:
-        return tuple(map(_unrolled, item))
-    if not hasattr(item, "eqns"):
-        return item
-    equations = []
-    for equation in item.eqns:
-        params = {name: _unrolled(value) for name, value in equation.params.items()}
-        if equation.primitive.name == "scan" and params["length"] <= _MAX_UNROLLED:
-            params["unroll"] = max(params["length"], 1)
-        equations.append(equation.replace(params=params))
-    return item.replace(eqns=equations)
-
-
 def _in_a_branch(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
     """On an accelerator: none, a few or all. A CUDA graph takes a branch without the host, if it has no loop in it."""
     traced, shapes = jax.make_jaxpr(reset, return_shape=True)(keys[0])
-    straight, size = jaxpr_as_fun(_unrolled(traced)), min(len(ended), max(4, len(ended) // 16))
+    straight, size = jaxpr_as_fun(unrolled(traced, _MAX_UNROLLED)), min(len(ended), max(4, len(ended) // 16))
 
     def one(key: jax.Array) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(shapes), straight(key))

@@ -14,10 +14,12 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxdqn.envs.base import TimeStep, user_calls
+from jaxdqn.errors import InputError
 from jaxdqn.spec import PyTree, Spec
 from jaxdqn.stepping.group import Arrays, Sums
 
@@ -64,6 +66,22 @@ class Session:
             logging.getLogger(__name__).exception("The environment raised an error.")
             self.close()
             raise
+
+
+def keep_cpu_backend() -> None:
+    """A callback needs a CPU device, which `JAX_PLATFORMS=cuda` leaves out. The first platform stays the default."""
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(",") and not backends_are_initialized():
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+
+
+def check_cpu_backend() -> None:
+    keep_cpu_backend()
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        raise InputError(
+            f"runs on the host, and JAX has started without a CPU. Set JAX_PLATFORMS={platforms},cpu.", "id"
+        )
 
 
 def _call_host(fill: Callable[..., None], shapes: list[jax.ShapeDtypeStruct], message: jax.Array) -> list[jax.Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxdqn.envs.host.env import Session
+from jaxdqn.envs.host.env import Session, check_cpu_backend
 from jaxdqn.envs.source import Live, Source
 from jaxdqn.errors import InputError
 from jaxdqn.spec import PyTree, Spec
@@ -18,6 +18,7 @@ class Outside(Source):
 
     @staticmethod
     def sized(spec: Spec, num_envs: int) -> Spec:
+        check_cpu_backend()
         if num_envs > MAX_ENVS:
             raise InputError(f"on the host, env.num_envs and eval.episodes are at most {MAX_ENVS:,}, not {num_envs:,}.")
         return dataclasses.replace(spec, num_envs=num_envs)

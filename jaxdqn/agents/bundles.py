@@ -1,0 +1,47 @@
+"""Small parameter arrays tied into one, so that a loop of updates optimises them all in one kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdqn.agents.optimizers import Optimizer
+from jaxdqn.spec import PyTree
+
+SMALL = 4096
+"""The most entries in an array that is tied with the others."""
+
+
+class Bundle:
+    """`tie` and `untie` find the parameters, and each of the optimiser's trees that is shaped like them."""
+
+    def __init__(self, params: PyTree, optimizer: Optimizer) -> None:
+        leaves = jax.tree.leaves(params)
+        self._structure: Any = jax.tree.structure(params)
+        limit = SMALL if optimizer.is_elementwise else 0
+        self._shapes = {i: x.shape for i, x in enumerate(leaves) if 0 < x.size <= limit and x.dtype == jnp.float32}
+
+    def _closed(self, params: PyTree) -> PyTree:
+        leaves = dict(enumerate(jax.tree.leaves(params)))
+        small = jnp.concatenate([leaves.pop(i).reshape(-1) for i in self._shapes])
+        return {"#small": small, "#large": leaves}
+
+    def opened(self, tied: PyTree) -> PyTree:
+        if not self._shapes:
+            return tied
+        pieces = jnp.split(
+            tied["#small"], np.cumsum([np.prod(shape, dtype=int) for shape in self._shapes.values()])[:-1]
+        )
+        small = {i: x.reshape(shape) for (i, shape), x in zip(self._shapes.items(), pieces, strict=True)}
+        return self._structure.unflatten(x for _, x in sorted((small | tied["#large"]).items()))
+
+    def _each(self, change: Callable[[PyTree], PyTree], applies: Callable[[Any], bool], tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: change(x) if applies(x) else x, tree, is_leaf=applies) if self._shapes else tree
+
+    def tie(self, tree: PyTree) -> PyTree:
+        return self._each(self._closed, lambda node: jax.tree.structure(node) == self._structure, tree)
+
+    def untie(self, tree: PyTree) -> PyTree:
+        return self._each(self.opened, lambda node: isinstance(node, dict) and "#small" in node, tree)

@@ -1,0 +1,136 @@
+"""Loops shaped for an accelerator, where each kernel costs a launch and each open-ended trip a wait on the host."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
+
+PyTree = Any
+Sums = dict[str, jax.Array]
+Body = Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]]
+"""From a carry and the clock to the next carry and an output."""
+
+BLOCK = 32
+"""The steps that an accelerator takes between two waits on the host."""
+
+MOST_AHEAD = 2**16
+"""The largest array that is computed ahead of its step."""
+
+_MOST_UNROLLED = 8
+
+
+def unrolled(item: Any, longest: int) -> Any:
+    """A trace with its loops of up to `longest` trips written out."""
+    if isinstance(item, ClosedJaxpr) and item.jaxpr is not item:
+        return item.replace(jaxpr=unrolled(item.jaxpr, longest))
+    if type(item) is tuple:
+        return tuple(unrolled(part, longest) for part in item)
+    if not hasattr(item, "eqns"):
+        return item
+    equations = []
+    for equation in item.eqns:
+        params = {name: unrolled(value, longest) for name, value in equation.params.items()}
+        if equation.primitive.name == "scan" and params["length"] <= longest:
+            params["unroll"] = max(params["length"], 1)
+        equations.append(equation.replace(params=params))
+    return item.replace(eqns=equations)
+
+
+def _variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def _is_worth_keeping(equation: Any) -> bool:
+    written = [math.prod(var.aval.shape) for var in equation.outvars]
+    repeats = equation.primitive.name == "broadcast_in_dim" and written[0] > math.prod(equation.invars[0].aval.shape)
+    return max(written, default=0) <= MOST_AHEAD and not repeats
+
+
+class Split(NamedTuple):
+    """A body in two parts. The first gives all that follows from the clock alone: keys, random numbers, schedules."""
+
+    ahead: Callable[[PyTree, jax.Array], list[jax.Array]]  # of the carry and one clock
+    rest: Callable[[PyTree, list[jax.Array]], tuple[PyTree, PyTree]]  # of the carry and what `ahead` gave
+
+
+def split(body: Body, carry: PyTree, longest_unrolled: int = 0) -> Split:
+    """Any leaf of the carry that `body` passes on untouched, such as a seed, counts as a constant."""
+    traced, shapes = jax.make_jaxpr(body, return_shape=True)(carry, jnp.int32(0))
+    traced = unrolled(traced, longest_unrolled) if longest_unrolled else traced
+    jaxpr = traced.jaxpr
+    *carried, clock = jaxpr.invars
+    changing = {old for old, new in zip(carried, jaxpr.outvars, strict=False) if old is not new}
+    timed, early, late = {clock}, [], []
+    for equation in jaxpr.eqns:
+        inputs = _variables(equation.invars)
+        is_timed = not timed.isdisjoint(inputs)
+        if equation.effects or not changing.isdisjoint(inputs) or (is_timed and not _is_worth_keeping(equation)):
+            changing.update(equation.outvars)
+            late.append(equation)
+        elif is_timed:
+            timed.update(equation.outvars)
+            early.append(equation)
+        else:  # a constant, which either part may need
+            early.append(equation)
+            late.append(equation)
+    needed = _variables([*(var for equation in late for var in equation.invars), *jaxpr.outvars])
+    kept = [var for var in dict.fromkeys(needed) if var in timed]
+
+    def part(**changes: Any) -> Callable[..., list[jax.Array]]:
+        return jaxpr_as_fun(traced.replace(jaxpr=jaxpr.replace(**changes)))
+
+    first, second = part(eqns=early, outvars=kept, effects=set()), part(eqns=late, invars=[*carried, *kept])
+    return Split(
+        lambda carry, clock: first(*jax.tree.leaves(carry), clock),
+        lambda carry, known: jax.tree.unflatten(jax.tree.structure(shapes), second(*jax.tree.leaves(carry), *known)),
+    )
+
+
+def summed(
+    body: Callable[[PyTree, Any], tuple[PyTree, Sums]], carry: PyTree, xs: Any, length: int
+) -> tuple[PyTree, Sums]:
+    """`lax.scan`, with each named output summed over the trips. They are one vector, which one kernel adds to."""
+    body = jax.jit(body)  # traced once, both for its names and for the loop
+    one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
+    names = list(body.eval_shape(carry, one)[1])
+
+    def step(both: tuple[PyTree, jax.Array], x: Any) -> tuple[tuple[PyTree, jax.Array], None]:
+        carry, outputs = body(both[0], x)
+        return (carry, both[1] + jnp.array([outputs[name] for name in names], jnp.float32)), None
+
+    (carry, sums), _ = lax.scan(step, (carry, jnp.zeros(len(names), jnp.float32)), xs, length)
+    return carry, dict(zip(names, sums, strict=True))
+
+
+def over_clocks(body: Body, carry: PyTree, clocks: jax.Array) -> tuple[PyTree, Sums]:
+    """`summed` over `clocks` [T], with the random numbers of all its steps drawn at once."""
+    ahead, rest = split(body, carry)
+    return summed(rest, carry, jax.vmap(ahead, (None, 0))(carry, clocks), len(clocks))
+
+
+def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carry: PyTree, block: int) -> PyTree:
+    """`lax.fori_loop`, in blocks of a fixed length, which need no word from the host.
+
+    The last block skips its spare trips by a branch. A CUDA graph takes that by itself, if there is no loop in it.
+    """
+    if block == 1:
+        return lax.fori_loop(start, stop, body, carry)
+    ahead, rest = split(lambda carry, clock: (body(clock, carry), None), carry, _MOST_UNROLLED)
+
+    def run_block(index: jax.Array, carry: PyTree) -> PyTree:
+        clocks = start + index * block + jnp.arange(block, dtype=jnp.int32)
+        known = jax.vmap(ahead, (None, 0))(carry, clocks)
+
+        def step(trip: jax.Array, carry: PyTree) -> PyTree:
+            def take(carry: PyTree) -> PyTree:
+                return rest(carry, [lax.dynamic_index_in_dim(x, trip, keepdims=False) for x in known])[0]
+
+            return lax.cond(trip < stop - clocks[0], take, lambda carry: carry, carry)
+
+        return lax.fori_loop(0, block, step, carry)
+
+    return lax.fori_loop(0, -((start - stop) // block), run_block, carry)

@@ -1,0 +1,127 @@
+"""What layers are made of, each with its gradient. `cpu` and `gpu` spell them as XLA runs them fastest there."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdqn.networks.kernels import cpu, gpu
+from jaxdqn.networks.kernels.common import EPSILON, Standardized, as_rows
+
+
+@jax.custom_vjp
+def fence(x: jax.Array) -> jax.Array:
+    """The identity. On a CPU, it keeps a reshape out of the loops on either side, which then vectorise."""
+    return lax.platform_dependent(x, cpu=cpu.fence, default=lambda x: x)
+
+
+fence.defvjp(lambda x: (fence(x), None), lambda _, g: (fence(g),))
+
+
+def _product(x: jax.Array, w: jax.Array) -> jax.Array:
+    if min(w.shape) > gpu.NARROW and len(w) > 4:
+        return x @ w
+    return lax.platform_dependent(x, w, cpu=cpu.product, default=gpu.product)
+
+
+@jax.custom_vjp
+def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
+    """x [B, K] times w [K, F]."""
+    return _product(x, w)
+
+
+def _matmul_backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, w = saved
+    return _product(g, w.T), lax.platform_dependent(x, g, cpu=cpu.weight_gradient, default=gpu.weight_gradient)
+
+
+matmul.defvjp(lambda x, w: (_product(x, w), (x, w)), _matmul_backward)
+
+
+def dot(x: jax.Array, w: jax.Array) -> jax.Array:
+    """x [..., K] times w [K, F]."""
+    return matmul(as_rows(x), w).reshape(*x.shape[:-1], -1)
+
+
+def _channel_sums(g: jax.Array) -> jax.Array:
+    """[B, ..., C] to [C]."""
+    return lax.platform_dependent(as_rows(g), cpu=cpu.column_sums, default=gpu.column_sums)
+
+
+def sum_of_squares(x: jax.Array) -> jax.Array:
+    x = x.reshape(-1, x.shape[-1] if x.ndim else 1)
+    return _channel_sums(x * x).sum()
+
+
+@jax.custom_vjp
+def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
+    """x [B, ..., C] plus bias [C]."""
+    return x + bias
+
+
+add_bias.defvjp(lambda x, bias: (add_bias(x, bias), None), lambda _, g: (g, _channel_sums(g)))
+
+
+@jax.custom_vjp
+def relu(x: jax.Array) -> jax.Array:
+    """Without the NaN checks of `maximum`. Its gradient reads the output, since XLA would compute `x` again."""
+    return jnp.where(x <= 0, 0, x)
+
+
+relu.defvjp(lambda x: (relu(x),) * 2, lambda y, g: (jnp.where(y <= 0, 0, g),))
+
+
+def _standardize_forward(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Standardized]:
+    # XLA would merge a GPU's convolution into this kernel, after searching its tilings for minutes.
+    x = lax.optimization_barrier(x) if x.ndim > 3 else x
+    centred = x - x.mean(-1, keepdims=True)
+    inverse = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + EPSILON)
+    unit = centred * inverse
+    return unit * scale, Standardized(x, unit, inverse, scale)
+
+
+def _standardize_backward(saved: Standardized, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return lax.platform_dependent(saved, g, cpu=cpu.standardize_backward, default=gpu.standardize_backward)
+
+
+@jax.custom_vjp
+def standardize(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """LayerNorm without its bias. The closed form of its gradient takes fewer passes than autodiff's."""
+    return _standardize_forward(x, scale)[0]
+
+
+standardize.defvjp(_standardize_forward, _standardize_backward)
+
+
+def conv(x: jax.Array, w: jax.Array, stride: int, padding: Sequence[tuple[int, int]]) -> jax.Array:
+    """x [B, H, W, C] with a square kernel w [k, k, C, F]."""
+    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+    return lax.platform_dependent(
+        x, w, cpu=functools.partial(cpu.conv, stride=stride), default=functools.partial(gpu.conv, stride=stride)
+    )
+
+
+def max_pool(x: jax.Array, size: int) -> jax.Array:
+    """Pools [B, H, W, C] without overlap, dropping any remainder. Its gradient needs no scatter."""
+    batch, height, width, channels = x.shape
+    rows, columns = height // size, width // size
+    return x[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size, channels).max((2, 4))
+
+
+def over_actions(x: jax.Array) -> jax.Array:
+    """[B, A, ...] summed over A. A few terms are written out, since a reduction would be a kernel of its own."""
+    return x.sum(1) if x.shape[1] > gpu.NARROW else functools.reduce(jnp.add, jnp.unstack(x, axis=1))
+
+
+def best_action(q: jax.Array) -> jax.Array:
+    """[..., A] to the index of the first largest, written out likewise."""
+    if q.shape[-1] > gpu.NARROW:
+        return jnp.argmax(q, axis=-1)
+    best, *others = jnp.unstack(q, axis=-1)
+    action = jnp.zeros(best.shape, jnp.int32)
+    for index, value in enumerate(others, 1):
+        action, best = lax.select(value > best, lax.full_like(action, index), action), lax.max(best, value)
+    return action

@@ -1,0 +1,35 @@
+"""What the kernels of every platform share."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+EPSILON = 1e-6  # as in Flax's LayerNorm
+
+
+class Standardized(NamedTuple):
+    """What LayerNorm keeps for its gradient. Each platform reads some of it, and XLA drops the rest."""
+
+    x: jax.Array  # [..., C]
+    unit: jax.Array  # [..., C] with mean 0 and variance 1
+    inverse: jax.Array  # [..., 1] of the deviation
+    scale: jax.Array  # [C]
+
+
+def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
+    """[B, H, W, C] to [B, H', W', size·size·C], as one gather of contiguous rows."""
+    batch, height, width, channels = x.shape
+    shape = (batch, (height - size) // stride + 1, (width - size) // stride + 1, size)
+    image, row, column, line = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(4))
+    starts = ((image * height + row * stride + line) * width + column * stride) * channels
+    axes = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
+    lines = lax.gather(x.reshape(-1), starts.reshape(-1, 1), axes, (size * channels,), mode="promise_in_bounds")
+    return lines.reshape(*shape[:3], -1)
+
+
+def as_rows(x: jax.Array) -> jax.Array:
+    """[..., C] to [rows, C]."""
+    return x.reshape(-1, x.shape[-1])

@@ -1,0 +1,94 @@
+"""The kernels on a CPU.
+
+Inside a loop, XLA runs a convolution's gradient in a naive kernel. It also runs a product with a transposed left side,
+which every weight gradient is, at half speed and with a summation order that depends on the number of threads.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdqn.networks.kernels.common import Standardized, as_rows, patches
+
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+
+
+def unfused(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`function(x)`, kept apart from its neighbours by a branch that is always taken.
+
+    XLA would otherwise fuse whatever computes `x` into a gather or a transpose, and redo it for every element read.
+    It drops optimization barriers before it fuses.
+    """
+    result = jax.eval_shape(function, x)
+    return lax.cond(lax.optimization_barrier(True), function, lambda _: jnp.zeros(result.shape, result.dtype), x)
+
+
+def fence(x: jax.Array) -> jax.Array:
+    return unfused(lambda x: x, x)
+
+
+def _transposed(x: jax.Array) -> jax.Array:
+    rows, columns = x.shape
+    if columns % 256:
+        return unfused(jnp.transpose, x) if x.size > 2**15 else lax.optimization_barrier(x.T)
+    # At these widths a column falls into a few sets of the cache, so whole cache lines are moved first.
+    strips = x.reshape(rows, -1, 16).swapaxes(0, 1)
+    return unfused(lambda strips: strips.swapaxes(1, 2).reshape(columns, rows), strips)
+
+
+def product(x: jax.Array, w: jax.Array) -> jax.Array:
+    """A few terms are written out, and then share a loop with the bias and the ReLU."""
+    if len(w) > 4 or w.dtype != jnp.float32:  # bfloat16 would round after every term
+        return x @ w
+    return sum(x[:, i, None] * w[i] for i in range(len(w)))  # type: ignore[return-value]
+
+
+def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
+    """By whichever explicit transpose moves less data."""
+    (rows, inputs), outputs = x.shape, g.shape[1]
+    if rows * inputs <= (rows + inputs) * outputs:
+        return _transposed(x) @ g
+    return lax.optimization_barrier(_transposed(g) @ x).T
+
+
+def column_sums(x: jax.Array) -> jax.Array:
+    """XLA vectorises a product with ones, but not a sum down columns."""
+    return lax.optimization_barrier(jnp.ones(len(x), x.dtype)) @ x
+
+
+def _conv_forward(x: jax.Array, w: jax.Array, stride: int) -> tuple[jax.Array, Any]:
+    windows = unfused(lambda x: patches(x, w.shape[0], stride), x)
+    rows = as_rows(windows)
+    return (rows @ as_rows(w)).reshape(*windows.shape[:3], -1), (x, rows, w)
+
+
+def _conv_backward(stride: int, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, rows, w = saved
+    size = w.shape[0]
+    # The transposed convolution, spelled in the one layout that XLA runs fast inside a loop.
+    padding = [(size - 1, size - 1 + (extent - size) % stride) for extent in x.shape[1:3]]
+    flipped = lax.optimization_barrier(w[::-1, ::-1].swapaxes(2, 3))
+    dx = lax.conv_general_dilated(g, flipped, (1, 1), padding, (stride, stride), dimension_numbers=_LAYOUT)
+    return dx, weight_gradient(rows, as_rows(g)).reshape(w.shape)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def conv(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
+    return _conv_forward(x, w, stride)[0]
+
+
+conv.defvjp(_conv_forward, _conv_backward)
+
+
+def standardize_backward(saved: Standardized, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    _, unit, inverse, scale = saved
+
+    def scaled_mean(x: jax.Array) -> jax.Array:
+        return (as_rows(x) @ scale).reshape(inverse.shape) / len(scale)
+
+    along = g * unit
+    return inverse * (g * scale - scaled_mean(g) - unit * scaled_mean(along)), column_sums(as_rows(along))
