@@ -42,11 +42,11 @@ def resume(on_gpu: bool, scratch: Path) -> dict[str, Any]:
 def memory(on_gpu: bool, scratch: Path) -> dict[str, Any]:
     """As many runs of a pixel preset as the estimate lets into one wave. Nothing is saved: it would fill a disk."""
     program = Program(make_request("runner" if on_gpu else "cartpole", {"eval.max_steps": 64}).base.resolve())
-    device, width = jax.local_devices()[0], plan.capacity(program).width
+    device, width = jax.local_devices()[0], plan.capacity(program).width if on_gpu else 1
     executor = Executor(Compiled(program, [device], width), [program.hyper] * width)
     executor.start(range(width), [None] * width)
     stop = program.loop.warmup + 40
-    finite = executor.advance(Span(np.int32(0), np.int32(stop), np.True_)).finite
+    finite = executor.advance([Span(0, stop, True)]).finite
     executor.evaluate(stop)
     sizes = executor.compiled["advance"].memory_analysis()  # type: ignore[attr-defined]
     peak = (device.memory_stats() or {}).get(

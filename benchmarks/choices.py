@@ -13,7 +13,6 @@ from typing import Any
 from unittest import mock
 
 import jax
-import numpy as np
 from jax import lax
 
 from benchmarks.compare import spread, workloads
@@ -81,7 +80,7 @@ def _timer(compiled: Compiled) -> Callable[[], float]:
     def rate() -> float:
         nonlocal clock, length
         began = time.perf_counter()
-        executor.advance(Span(np.int32(clock), np.int32(clock + length), np.True_))
+        executor.advance([Span(clock, clock + length, True)])
         measured = length / (time.perf_counter() - began)
         clock, length = clock + length, max(1, int(_SECONDS * measured))
         return measured

@@ -17,7 +17,7 @@ from jaxdqn.cli import read_pairs
 from jaxdqn.errors import InputError, suggest
 from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
-from jaxdqn.runtime.compiled import Compiled, block_of
+from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.devices import compiler_options
 from jaxdqn.runtime.plan import run_bytes
 from jaxdqn.runtime.program import Program
@@ -60,7 +60,8 @@ def of_jaxdqn(config: Any, changes: Config, runs: int) -> dict[str, Any]:
     program = Program(make_request(config, changes).base.resolve())
     if program.source.is_outside:
         raise InputError("runs on the host, and a callback cannot be compiled without a card.", "env.id")
-    compiled, block, options = Compiled(program, [h100()], runs), block_of(program, "gpu"), compiler_options("gpu")
+    compiled, options = Compiled(program, [h100()], runs), compiler_options("gpu")
+    block = compiled.blocks.length
     advance = _compile(compiled.trace("advance"), options, is_masked=block > 1)
     evaluate, start = (_compile(compiled.trace(name), options) for name in ("evaluate", "start"))
     *warmup, learning = advance.loops

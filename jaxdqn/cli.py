@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Commands import what they need, so that `--help` is instant."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -195,6 +197,9 @@ def list_choices() -> None:
 
 
 def main() -> None:
+    # Importing and tracing make millions of objects that stay. Looking for garbage among them takes seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         program(prog_name="jaxdqn", standalone_mode=False)
     except click.ClickException as error:

@@ -44,10 +44,10 @@ def _variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def _is_worth_keeping(equation: Any) -> bool:
+def _is_worth_keeping(equation: Any, most: int) -> bool:
     written = [math.prod(var.aval.shape) for var in equation.outvars]
     repeats = equation.primitive.name == "broadcast_in_dim" and written[0] > math.prod(equation.invars[0].aval.shape)
-    return max(written, default=0) <= MOST_AHEAD and not repeats
+    return max(written, default=0) <= most and not repeats
 
 
 class Split(NamedTuple):
@@ -57,7 +57,7 @@ class Split(NamedTuple):
     rest: Callable[[PyTree, list[jax.Array]], tuple[PyTree, PyTree]]  # of the carry and what `ahead` gave
 
 
-def split(body: Body, carry: PyTree, longest_unrolled: int = 0) -> Split:
+def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0) -> Split:
     """Any leaf of the carry that `body` passes on untouched, such as a seed, counts as a constant."""
     traced, shapes = jax.make_jaxpr(body, return_shape=True)(carry, jnp.int32(0))
     traced = unrolled(traced, longest_unrolled) if longest_unrolled else traced
@@ -68,7 +68,11 @@ def split(body: Body, carry: PyTree, longest_unrolled: int = 0) -> Split:
     for equation in jaxpr.eqns:
         inputs = _variables(equation.invars)
         is_timed = not timed.isdisjoint(inputs)
-        if equation.effects or not changing.isdisjoint(inputs) or (is_timed and not _is_worth_keeping(equation)):
+        if (
+            equation.effects
+            or not changing.isdisjoint(inputs)
+            or (is_timed and not _is_worth_keeping(equation, most_ahead))
+        ):
             changing.update(equation.outvars)
             late.append(equation)
         elif is_timed:
@@ -108,29 +112,49 @@ def summed(
 
 def over_clocks(body: Body, carry: PyTree, clocks: jax.Array) -> tuple[PyTree, Sums]:
     """`summed` over `clocks` [T], with the random numbers of all its steps drawn at once."""
-    ahead, rest = split(body, carry)
+    ahead, rest = split(body, carry, MOST_AHEAD)
     return summed(rest, carry, jax.vmap(ahead, (None, 0))(carry, clocks), len(clocks))
 
 
-def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carry: PyTree, block: int) -> PyTree:
-    """`lax.fori_loop`, in blocks of a fixed length, which need no word from the host.
+class Blocks(NamedTuple):
+    """How `in_blocks` suits its loop to a platform."""
 
-    The last block skips its spare trips by a branch. A CUDA graph takes that by itself, if there is no loop in it.
+    length: int
+    is_fixed: bool  # every block makes all its trips, so that the host need not be asked
+    most_ahead: int
+
+
+def blocks_for(platform: str, steps_a_trip: int) -> Blocks:
+    """A CPU pays only for many small loops of hashing, and would lose large arrays from its cache."""
+    length = -(-BLOCK // steps_a_trip)
+    return Blocks(length, False, min(MOST_AHEAD, 1024)) if platform == "cpu" else Blocks(length, True, MOST_AHEAD)
+
+
+def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carry: PyTree, blocks: Blocks) -> PyTree:
+    """`lax.fori_loop`, with the random numbers of each block drawn at once.
+
+    Blocks begin at multiples of their length, and there is one copy of `body`, so no bit depends on `start` or `stop`.
+    A fixed block skips its spare trips by a branch, which a CUDA graph takes by itself if there is no loop in it.
     """
-    if block == 1:
+    length = blocks.length
+    if length == 1:
         return lax.fori_loop(start, stop, body, carry)
-    ahead, rest = split(lambda carry, clock: (body(clock, carry), None), carry, _MOST_UNROLLED)
+    longest_unrolled = _MOST_UNROLLED if blocks.is_fixed else 0
+    ahead, rest = split(lambda carry, clock: (body(clock, carry), None), carry, blocks.most_ahead, longest_unrolled)
 
-    def run_block(index: jax.Array, carry: PyTree) -> PyTree:
-        clocks = start + index * block + jnp.arange(block, dtype=jnp.int32)
-        known = jax.vmap(ahead, (None, 0))(carry, clocks)
+    def run_block(block: jax.Array, carry: PyTree) -> PyTree:
+        first = block * length
+        known = jax.vmap(ahead, (None, 0))(carry, first + jnp.arange(length, dtype=jnp.int32))
+        begin, end = jnp.maximum(start - first, 0), jnp.minimum(stop - first, length)
 
-        def step(trip: jax.Array, carry: PyTree) -> PyTree:
-            def take(carry: PyTree) -> PyTree:
-                return rest(carry, [lax.dynamic_index_in_dim(x, trip, keepdims=False) for x in known])[0]
+        def take(trip: jax.Array, carry: PyTree) -> PyTree:
+            return rest(carry, [lax.dynamic_index_in_dim(x, trip, keepdims=False) for x in known])[0]
 
-            return lax.cond(trip < stop - clocks[0], take, lambda carry: carry, carry)
+        def take_if_due(trip: jax.Array, carry: PyTree) -> PyTree:
+            return lax.cond((begin <= trip) & (trip < end), lambda carry: take(trip, carry), lambda carry: carry, carry)
 
-        return lax.fori_loop(0, block, step, carry)
+        return (
+            lax.fori_loop(0, length, take_if_due, carry) if blocks.is_fixed else lax.fori_loop(begin, end, take, carry)
+        )
 
-    return lax.fori_loop(0, -((start - stop) // block), run_block, carry)
+    return lax.fori_loop(start // length, jnp.where(start < stop, (stop - 1) // length + 1, 0), run_block, carry)

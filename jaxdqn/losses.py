@@ -30,8 +30,8 @@ def td_target(backup: Backup, discount: jax.Array) -> jax.Array:
 
 def project(atoms: jax.Array, probs: jax.Array, support: jax.Array) -> jax.Array:
     """Moves mass `probs` at `atoms` (both [B, M]) onto the even `support` [M] (Bellemare et al. 2017, eq. 7)."""
-    distance = jnp.abs(jnp.clip(atoms, support[0], support[-1])[:, :, None] - support)
-    return jnp.sum(probs[:, :, None] * jnp.maximum(1 - distance / (support[1] - support[0]), 0), axis=1)
+    distance = jnp.abs(jnp.clip(atoms, support[0], support[-1])[:, None, :] - support[:, None])
+    return jnp.sum(probs[:, None, :] * jnp.maximum(1 - distance / (support[1] - support[0]), 0), axis=-1)
 
 
 class Loss(Part):
@@ -63,10 +63,14 @@ class TD(Loss):
     def __call__(self, nets: Nets, batch: Batch) -> LossOutput:
         backup = jax.lax.stop_gradient(nets.bootstrap(nets, batch))
         online = nets.online(batch.obs)
-        q = pick(online.q, batch.action)
+        q = self.value_taken(online, batch.action)
         error = td_target(backup, batch.discount) - q
         loss, priority = self.compare(online, backup, batch, error)
         return LossOutput(loss, priority, {"q_mean": q, "td_error": jnp.abs(error)})
+
+    def value_taken(self, online: Prediction, action: jax.Array) -> jax.Array:
+        """[B] Q of the actions taken."""
+        return pick(online.q, action)
 
     def compare(
         self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
@@ -108,6 +112,10 @@ class CrossEntropy(TD, kind="cross_entropy"):
     """C51's loss. The priority is the KL divergence, as in Rainbow."""
 
     heads = (Categorical,)
+
+    def value_taken(self, online: Prediction, action: jax.Array) -> jax.Array:
+        """From that action's logits alone, so that the others' softmax is never computed."""
+        return jnp.sum(jax.nn.softmax(pick(online.logits, action)) * online.support, axis=-1)
 
     def compare(
         self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array

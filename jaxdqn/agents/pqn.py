@@ -11,6 +11,7 @@ from jaxdqn.agents.bundles import Bundle
 from jaxdqn.errors import bad_value
 from jaxdqn.losses import Pointwise
 from jaxdqn.networks.heads import Prediction, Scalar, pick
+from jaxdqn.networks.kernels import fence
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.replay.storage import overwrite, take
 from jaxdqn.settings import Count, Fraction, Positive
@@ -23,7 +24,7 @@ class Rollout(NamedTuple):
 
 
 class _Minibatch(NamedTuple):
-    index: jax.Array  # [B] in the flattened rollout
+    position: jax.Array  # [B] in the flattened rollout
     action: jax.Array  # [B]
     target: jax.Array  # [B]
 
@@ -43,6 +44,11 @@ def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda
 
 def _best(values: Prediction) -> jax.Array:
     return pick(values.q, values.greedy())
+
+
+def _rows(x: jax.Array, position: jax.Array) -> jax.Array:
+    """`x[position]`, copied as flat rows, which a CPU vectorises."""
+    return fence(take(x.reshape(len(x), -1), position)).reshape(-1, *x.shape[1:])
 
 
 class PQN(Agent, kind="pqn"):
@@ -119,7 +125,7 @@ class PQN(Agent, kind="pqn"):
         bundle = Bundle(state.online.params, self._optimizer())
 
         def update(state: AgentState, batch: _Minibatch) -> tuple[AgentState, Metrics]:
-            seen = jax.tree.map(lambda x: take(x, batch.index), obs)
+            seen = jax.tree.map(lambda x: _rows(x, batch.position), obs)
 
             def objective(online: Weights) -> tuple[jax.Array, Any]:
                 weights = online._replace(params=bundle.opened(online.params))

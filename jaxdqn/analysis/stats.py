@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.stats
+
+_BATCH = 100  # resamples in memory at once
 
 
 class Estimate(NamedTuple):
@@ -24,18 +25,13 @@ def _bootstrap(statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarra
     value = statistic(*samples)
     if min(sample.shape[-1] for sample in samples) < 2:
         return Estimate(value, value * np.nan, value * np.nan)
+    rng, found = np.random.default_rng(0), []
     with np.errstate(all="ignore"):
-        interval = scipy.stats.bootstrap(
-            samples,
-            lambda *drawn, axis: statistic(*drawn),
-            n_resamples=resamples,
-            batch=100,
-            vectorized=True,
-            axis=-1,
-            method="percentile",
-            rng=np.random.default_rng(0),
-        ).confidence_interval
-    return Estimate(value, *interval)
+        for done in range(0, resamples, _BATCH):
+            count = min(_BATCH, resamples - done)
+            drawn = [x[..., rng.integers(0, x.shape[-1], (count, x.shape[-1]))] for x in samples]
+            found.append(statistic(*drawn))
+        return Estimate(value, *np.percentile(np.concatenate(found, axis=-1), [2.5, 97.5], axis=-1))
 
 
 def pooled_iqm(strata: Sequence[np.ndarray], resamples: int = 2000) -> Estimate:
@@ -45,6 +41,7 @@ def pooled_iqm(strata: Sequence[np.ndarray], resamples: int = 2000) -> Estimate:
 
 def probability_of_improvement(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Estimate:
     """The chance that a run of `first` beats one of `second`, ties counting half, averaged over environments."""
+    import scipy.stats  # it takes a second, which `jaxdqn train` would otherwise pay for its table
 
     def beats(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         m, n = a.shape[-1], b.shape[-1]

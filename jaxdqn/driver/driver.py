@@ -68,10 +68,11 @@ class Driver:
 
     def train(self, rounds: list[list[Placement]]) -> None:
         executables = Executables(placement for placements in rounds for placement in placements)
+        is_watched = cluster.from_leader(bool(self.callbacks))
         with self._signals.held(), ThreadPoolExecutor(MAX_WAVES) as pool:
             try:
                 for placements in rounds:
-                    self._round([Wave(p, executables.take(p)) for p in placements], pool)
+                    self._round([Wave(p, executables.take(p), is_watched) for p in placements], pool)
                     if any(self.halt):
                         break
                 self.saver.finish()

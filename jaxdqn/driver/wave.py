@@ -1,22 +1,23 @@
 """Runs that advance in step, chunk by chunk, and the rows that they yield."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxdqn import loops
 from jaxdqn.admission.origins import origin_of
 from jaxdqn.driver.cadence import Cadence
 from jaxdqn.envs.source import Live
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
-from jaxdqn.runtime.compiled import Compiled, block_of
+from jaxdqn.runtime.compiled import Compiled, most_spans
 from jaxdqn.runtime.executor import Executor
 from jaxdqn.runtime.plan import Placement
-from jaxdqn.runtime.program import TALLY, Carry, Program, Reading, Span, hyperparameters
+from jaxdqn.runtime.program import TALLY, Carry, Program, Span, hyperparameters
 from jaxdqn.runtime.tally import COLLECTS, LEARNS
 from jaxdqn.store.checkpoints import Checkpoint, read_runs
 from jaxdqn.store.journal import SINCE, Row
@@ -57,10 +58,15 @@ def _short(value: Any) -> float:
 class Wave:
     """Every process keeps the wave's clock. Each executes its `own` runs, and may have none."""
 
-    def __init__(self, placement: Placement, compiled: Compiled | None) -> None:
+    def __init__(self, placement: Placement, compiled: Compiled | None, is_watched: bool) -> None:
+        """If it `is_watched` by a callback, which may stop it at any row, a chunk goes no further than the next."""
         self.program, self.runs, self.loop = placement.program, placement.runs, placement.program.loop
         self.own = [run for runs in placement.here().values() for run in runs]
-        self._executor = compiled and Executor(compiled, [hyperparameters(run.settings) for run in self.own])
+        settings_of = {id(run.settings): run.settings for run in self.own}
+        hyper = {key: hyperparameters(settings) for key, settings in settings_of.items()}
+        threads = len(placement.here())
+        self._executor = compiled and Executor(compiled, [hyper[id(run.settings)] for run in self.own], threads)
+        self._most_spans = 1 if is_watched or self.program.source.is_outside else most_spans(jax.default_backend())
         settings, size = self.program.settings, self.loop.steps_per_iteration
         log_period, eval_period = int(settings.log.every_steps), int(settings.eval.every_steps)
         self._logging, self._evaluating = Cadence((log_period, eval_period), size), Cadence((eval_period,), size)
@@ -99,38 +105,43 @@ class Wave:
     def step(self) -> int:
         return self.iteration * self.loop.steps_per_iteration
 
-    @property
-    def updates(self) -> int:
-        return max(0, self.iteration - self.loop.warmup) * self.loop.agent.updates()
+    def _updates_by(self, iteration: int) -> int:
+        return max(0, iteration - self.loop.warmup) * self.loop.agent.updates()
 
     @property
     def is_done(self) -> bool:
         return self.iteration == self.loop.iterations and not self._just_restored
 
-    def _next_span(self) -> Span:
+    def _next_spans(self) -> list[Span]:
         """A restored wave's first chunk is empty: it only repeats the row, if any, of its checkpoint's step."""
         start = self.iteration
         if self._just_restored:
-            return Span(np.int32(start), np.int32(start), np.False_)
-        block = block_of(self.program, jax.default_backend())
-        ends = [self._logging.after(start), self.loop.iterations, start + max(1, int(self._pace) // block) * block]
-        ends += [self.loop.warmup] if start < self.loop.warmup else []
-        return Span(np.int32(start), np.int32(min(ends)), np.bool_(self._logging.is_due(start)))
+            return [Span(start, start, False)]
+        paced = start + max(1, int(self._pace))
+        whole_blocks = paced - paced % loops.BLOCK  # a block that is cut in two is begun twice
+        ends = [self._evaluating.after(start), self.loop.iterations, whole_blocks if whole_blocks > start else paced]
+        end, spans = min(ends + ([self.loop.warmup] if start < self.loop.warmup else [])), list[Span]()
+        while start < end and len(spans) < self._most_spans:
+            spans.append(Span(start, min(end, self._logging.after(start)), self._logging.is_due(start)))
+            start = spans[-1].stop
+        return spans
 
     def advance(self) -> Chunk:
-        span = self._next_span()
-        self.iteration, self._just_restored, self._scores = int(span.stop), False, None
+        start, spans = self.iteration, self._next_spans()
+        self.iteration, self._just_restored, self._scores = spans[-1].stop, False, None
         if not self._executor:
             return Chunk([], 0.0)
         began = time.perf_counter()
-        reading = self._executor.advance(span)
-        seconds = (time.perf_counter() - began) / max(1, int(span.stop - span.start))
+        reading = self._executor.advance(spans)
+        seconds = (time.perf_counter() - began) / max(1, self.iteration - start)
         self._finite = reading.finite.tolist()
-        if not (self.is_done or self._logging.is_due(self.iteration)):
-            return Chunk([], seconds)
-        rows = [self._row(slot, reading) for slot in range(len(self.own))]
+        rows: list[Row] = []
+        for index, span in enumerate(spans):
+            if span.stop == self.loop.iterations or self._logging.is_due(span.stop):
+                rows += self._rows(span.stop, reading.sums[:, index], reading.gauges[:, index])
         if self.is_done or self._evaluating.is_due(self.iteration):
-            rows = [row | scores for row, scores in zip(rows, self._evaluate(), strict=True)]
+            for row, scores in zip(rows[-len(self.own) :], self._evaluate(), strict=True):
+                row |= scores
         return Chunk(rows, seconds)
 
     def set_pace(self, seconds: float) -> None:
@@ -139,18 +150,22 @@ class Wave:
         first = self.iteration == self.loop.warmup
         self._pace = 1.0 if first else min(CHUNK_SECONDS / max(seconds, 1e-9), 64 * max(self._pace, 1))
 
-    def _row(self, slot: int, reading: Reading) -> Row:
-        program = self.program
-        sums = dict(zip(program.tallied, reading.sums[slot].tolist(), strict=True))
-        row: Row = {"run": self.own[slot].number, "step": self.step, "updates": self.updates}
-        for name in [*program.played, *program.learned]:
-            count = sums["episodes" if is_per_episode(name) else LEARNS if name in program.learned else COLLECTS]
-            row[column(name)] = _short(sums[name] / count) if count else None
-        row["episodes"] = round(sums["episodes"])
-        row |= zip(program.gauges, map(_short, reading.gauges[slot]), strict=True)
-        if self._live:
-            row |= {f"env/{name}": _short(mean) for name, mean in self._live[slot].take_metrics().items()}
-        return row | {SINCE: self._logging.before(self.iteration) * self.loop.steps_per_iteration}
+    def _rows(self, iteration: int, sums: np.ndarray, gauges: np.ndarray) -> Iterator[Row]:
+        """Of each run, from its `sums` [runs, tallied] and `gauges` [runs, gauges]."""
+        program, size = self.program, self.loop.steps_per_iteration
+        clock = {"step": iteration * size, "updates": self._updates_by(iteration)}
+        since = self._logging.before(iteration) * size
+        for slot, run in enumerate(self.own):
+            totals = dict(zip(program.tallied, sums[slot].tolist(), strict=True))
+            row: Row = {"run": run.number, **clock}
+            for name in [*program.played, *program.learned]:
+                count = totals["episodes" if is_per_episode(name) else LEARNS if name in program.learned else COLLECTS]
+                row[column(name)] = _short(totals[name] / count) if count else None
+            row["episodes"] = round(totals["episodes"])
+            row |= zip(program.gauges, map(_short, gauges[slot]), strict=True)
+            if self._live:
+                row |= {f"env/{name}": _short(mean) for name, mean in self._live[slot].take_metrics().items()}
+            yield row | {SINCE: since}
 
     def _evaluate(self) -> list[Row]:
         if self._scores is None and self._executor:
@@ -167,7 +182,8 @@ class Wave:
 
     def outcomes(self, scored: bool) -> dict[Run, Outcome]:
         """Of this process's runs, as they stand."""
-        outcomes = {run: Outcome(status="stopped", step=self.step, updates=self.updates) for run in self.own}
+        updates = self._updates_by(self.iteration)
+        outcomes = {run: Outcome(status="stopped", step=self.step, updates=updates) for run in self.own}
         for outcome, scores in zip(outcomes.values(), self._evaluate() if scored else [], strict=scored):
             if np.isfinite(scores["eval_return"]):
                 outcome.status = "finished" if self.is_done else "stopped"

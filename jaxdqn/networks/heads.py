@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import bad_value
-from jaxdqn.networks.kernels import best_action, dot, over_actions
+from jaxdqn.networks.kernels import best_action, dot, fence, over_actions
 from jaxdqn.networks.torsos import Network
 from jaxdqn.settings import Automatic, Count, Part, Positive, Widths
 
@@ -110,10 +110,15 @@ class Head(Part):
                 else:
                     x = forward.network.dense(x, width, output=last)
                 x = x if last else forward.network.activate(x)
+            x = fence(x) if per_action > 1 else x
             return x.reshape(*x.shape[:-1], count, per_action)
 
         advantage = stream(0, forward.num_actions)
-        return stream(1, 1) + advantage - advantage.mean(-2, keepdims=True) if self.dueling else advantage
+        if not self.dueling:
+            return advantage
+        rows = advantage.reshape(-1, forward.num_actions, per_action)
+        mean = over_actions(rows).reshape(*advantage.shape[:-2], 1, per_action) / forward.num_actions
+        return advantage + (stream(1, 1) - mean)
 
 
 class Scalar(Head, kind="scalar"):

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxdqn import loops
 from jaxdqn.runtime.devices import Device, compiler_options
 from jaxdqn.runtime.plan import Placement
-from jaxdqn.runtime.program import Program, Span
+from jaxdqn.runtime.program import Program, span_table
 from jaxdqn.spec import PyTree
 
 Name = Literal["start", "restart", "advance", "evaluate"]
@@ -30,36 +30,38 @@ class _Signature(NamedTuple):
     donates: bool = False  # the first of `own`
 
 
+def most_spans(platform: str) -> int:
+    """In one call. A CPU has a call for each run, which can cost more than the iterations between two rows."""
+    return 32 if platform == "cpu" else 1
+
+
 class Compiled:
     """`width` runs on each of `devices`. Every per-run array has a leading axis of `slots`."""
 
     def __init__(self, program: Program, devices: Sequence[Device], width: int, platform: str | None = None) -> None:
         self.program, self.width, self.slots = program, width, width * len(devices)
         self.platform = platform or devices[0].platform
+        self.blocks = loops.blocks_for(self.platform, program.loop.agent.rollout_steps)
+        self.most_spans = most_spans(self.platform)
         self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), _RUNS)
         self._functions: dict[Name, Future] = {}
 
     def place(self, runs: Sequence[PyTree]) -> PyTree:
         """One tree of host arrays for each run, stacked and sharded. Spare slots repeat the last run."""
 
-        def stack(*arrays: np.ndarray) -> jax.Array:
-            padded = [*arrays, *arrays[-1:] * (self.slots - len(arrays))]
+        def stack(*arrays: np.ndarray) -> np.ndarray:
+            return np.stack([*arrays, *arrays[-1:] * (self.slots - len(arrays))])
 
-            def shard(index: Any) -> np.ndarray:
-                return np.stack(padded[index[0]])
-
-            return jax.make_array_from_callback((self.slots, *arrays[0].shape), self.sharding, shard)
-
-        return jax.tree.map(stack, *runs)
+        return jax.tree.map(lambda *arrays: jax.device_put(stack(*arrays), self.sharding), *runs)
 
     def _signature(self, name: Name) -> _Signature:
         program, clock = self.program, np.int32(0)
         weights = program.weights if program.settings.start_from.dir else None
-        advance = functools.partial(program.advance, block=block_of(program, self.platform))
+        advance = functools.partial(program.advance, blocks=self.blocks)
         return {
             "start": _Signature(program.start, (np.uint32(0), weights)),
             "restart": _Signature(program.restart, (program.carry,), (clock,), donates=True),
-            "advance": _Signature(advance, (program.carry,), (Span(clock, clock, np.False_),), donates=True),
+            "advance": _Signature(advance, (program.carry,), (span_table([], self.most_spans),), donates=True),
             "evaluate": _Signature(program.evaluate, (program.carry.state,), (clock,)),
         }[name]
 
@@ -91,18 +93,12 @@ class Compiled:
         pool = ThreadPoolExecutor()
         for name in names:
             if name not in self._functions:
-                options = compiler_options(self.platform, runs_once=name in ("start", "restart"))
-                self._functions[name] = pool.submit(self.trace(name).lower().compile, options)
+                self._functions[name] = pool.submit(self.trace(name).lower().compile, compiler_options(self.platform))
         pool.shutdown(wait=False)
 
     def __getitem__(self, name: Name) -> Callable[..., Any]:
         self.prepare(name)
         return self._functions[name].result()
-
-
-def block_of(program: Program, platform: str) -> int:
-    """The iterations that run between two looks at a chunk's end."""
-    return 1 if platform == "cpu" else -(-loops.BLOCK // program.loop.agent.rollout_steps)
 
 
 class Executables:
@@ -120,9 +116,10 @@ class Executables:
     def take(self, placement: Placement) -> Compiled | None:
         """None if the wave has no run on this host."""
         program, devices = placement.program, tuple(placement.here())
-        if devices and devices[0].platform == "cpu" and placement.width == 1:
-            devices = (jax.local_devices()[0],)  # one executable for every core: see `executor`
-        made, layout = self._compiled.setdefault(program, {}), (devices, placement.width)
+        layout = devices, placement.width
+        if placement.in_turn:
+            layout = (jax.local_devices()[0],), 1  # one executable for every core: see `executor`
+        made = self._compiled.setdefault(program, {})
         if devices and layout not in made:
             # JAX's objects refer to each other, so only the collector frees them. It takes 0.2 s.
             if next(self._made) % 4 == 0:
@@ -131,4 +128,4 @@ class Executables:
         self._waves_left[program] -= 1
         if not self._waves_left[program]:
             del self._compiled[program]
-        return made.get(layout)
+        return made[layout] if devices else None

@@ -18,6 +18,15 @@ Device = Any
 
 CGROUP = Path("/sys/fs/cgroup")
 
+CPU_OPTIONS = {
+    # The library's reductions sum in an order that depends on the number of threads; its products do not.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Spares copies of weights and activations.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # The loop runs as fast as at the default level, and compiles in two thirds of the time.
+    "xla_backend_optimization_level": 1,
+}
+
 GPU_OPTIONS = {
     "xla_gpu_deterministic_ops": True,
     # Hosts compile different programs at different times, so none may wait for another's share of the autotuning.
@@ -51,12 +60,9 @@ def configure(processes_here: int = 1) -> None:
     cache.configure()
 
 
-def compiler_options(platform_name: str, runs_once: bool = False) -> dict[str, Any]:
+def compiler_options(platform_name: str) -> dict[str, Any]:
     if platform_name == "cpu":
-        # The library's reductions sum in an order that depends on the number of threads; its products do not.
-        options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-        in_place = {"xla_cpu_copy_insertion_use_region_analysis": True}  # spares copies of weights and activations
-        return options | ({"xla_backend_optimization_level": 1} if runs_once else in_place)
+        return dict(CPU_OPTIONS)
     if platform_name != "gpu":
         return {}
     flags = os.environ.get("XLA_FLAGS", "")

@@ -1,6 +1,6 @@
 """Runs of one program at work on this host's devices.
 
-They are cut into stacks of the size that the program was compiled for, and each stack is called by a thread of its own.
+They are cut into stacks of the size that the program was compiled for, which take turns on a thread for each core.
 On an accelerator there is one stack, under `vmap`. On a CPU every run is a stack, and all share one executable:
 XLA optimises a batched or partitioned program differently, which would make a run's last bits depend on its sweep.
 """
@@ -16,7 +16,7 @@ import numpy as np
 from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.runtime.compiled import Compiled
-from jaxdqn.runtime.program import Arrays, Carry, Reading, Span
+from jaxdqn.runtime.program import Arrays, Carry, Reading, Span, span_table
 from jaxdqn.spec import PyTree
 
 
@@ -30,11 +30,16 @@ class _Stack:
 class Executor:
     """Arguments have an entry for each run. Results are NumPy arrays with the runs on their leading axis."""
 
-    def __init__(self, compiled: Compiled, hyper: Sequence[Arrays]) -> None:
+    def __init__(self, compiled: Compiled, hyper: Sequence[Arrays], threads: int = 1) -> None:
         self.compiled, self._count = compiled, len(hyper)
         cuts = [slice(first, first + compiled.slots) for first in range(0, len(hyper), compiled.slots)]
-        self._stacks = [_Stack(runs, compiled.place(hyper[runs])) for runs in cuts]
-        self._threads = ThreadPoolExecutor(len(cuts))
+        placed: dict[Any, Arrays] = {}  # a setting's seeds share theirs
+        self._stacks = []
+        for runs in cuts:
+            key = tuple(map(id, hyper[runs]))
+            placed[key] = placed.get(key) or compiled.place(hyper[runs])
+            self._stacks.append(_Stack(runs, placed[key]))
+        self._threads = ThreadPoolExecutor(threads)
 
     def _each(self, work: Callable[[_Stack], Any]) -> list[Any]:
         def finish(stack: _Stack) -> Any:
@@ -70,11 +75,11 @@ class Executor:
         restart = self.compiled["restart"]
         self._hold(lambda stack: restart(stack.hyper, stack.carry, np.int32(iteration)))
 
-    def advance(self, span: Span) -> Reading:
-        advance = self.compiled["advance"]
+    def advance(self, spans: Sequence[Span]) -> Reading:
+        advance, table = self.compiled["advance"], span_table(spans, self.compiled.most_spans)
 
         def work(stack: _Stack) -> Reading:
-            stack.carry, reading = advance(stack.hyper, stack.carry, span)
+            stack.carry, reading = advance(stack.hyper, stack.carry, table)
             return reading
 
         return self._to_host(self._each(work))

@@ -1,7 +1,7 @@
 """Which runs train together, and where.
 
 A wave is runs of one program at one iteration, advancing in step. A round is waves on separate
-devices at the same time. A CPU device takes one run at a time, which keeps the run's bits independent
+devices at the same time. A CPU device takes its runs in turn, which keeps the run's bits independent
 of its neighbours and its data in cache. A GPU takes as many as fit.
 """
 
@@ -21,9 +21,14 @@ MAX_WAVES = 32
 """In the rounds that are being filled. Each may have a program of its own, and a process can hold about 70."""
 
 
+_TURNS, _TURNS_BYTES = 16, 80e6
+"""Small runs share a core's wave up to these, and so its checkpoint and its waits for the other cores."""
+
+
 class Capacity(NamedTuple):
     devices: int  # that may work at once
     width: int  # runs on each
+    in_turn: bool = False  # a device takes them one at a time, not under `vmap`
 
 
 class Cohort(NamedTuple):
@@ -40,6 +45,7 @@ class Placement:
     runs: Sequence[Run]
     devices: range  # positions in `device_order`
     width: int
+    in_turn: bool
 
     def here(self) -> dict[Device, Sequence[Run]]:
         """This process's devices, each with its runs."""
@@ -72,13 +78,19 @@ def capacity(program: Program) -> Capacity:
         return Capacity(
             jax.device_count(), 1 if program.source.is_outside else min(int(budget // needed), _savable(program))
         )
-    return Capacity(min(jax.local_device_count(), max(1, memory.of_device(device) // needed)) * jax.process_count(), 1)
+    fitting = max(1, memory.of_host() // needed)
+    cores = min(jax.local_device_count(), fitting)
+    turns = 1 if program.source.is_outside else min(_TURNS, fitting // cores, int(min(_TURNS_BYTES, budget) // needed))
+    return Capacity(cores * jax.process_count(), max(1, turns), in_turn=True)
 
 
 def capacities(programs: Sequence[Program]) -> dict[Program, Capacity]:
     """What the smallest host can take."""
     hosts = cluster.gather([capacity(program) for program in programs])
-    return {program: Capacity(*min(limits)) for program, *limits in zip(programs, *hosts, strict=True)}
+    return {
+        program: Capacity(*map(min, zip(*limits, strict=True)))
+        for program, *limits in zip(programs, *hosts, strict=True)
+    }
 
 
 def device_order() -> list[Device]:
@@ -101,7 +113,7 @@ class _Shared:
 
     def add(self, cohort: Cohort) -> None:
         taken = self.free[: len(cohort.runs)]
-        self.waves.append(Placement(cohort.program, cohort.runs, taken, width=1))
+        self.waves.append(Placement(cohort.program, cohort.runs, taken, 1, cohort.capacity.in_turn))
         self.free = range(taken.stop, min(self.free.stop, cohort.capacity.devices))
 
 
@@ -113,10 +125,10 @@ def make_rounds(cohorts: Sequence[Cohort]) -> list[list[Placement]]:
     rounds: list[list[Placement]] = []
     filling: list[_Shared] = []
     for cohort in cohorts:
-        runs, (count, widest) = cohort.runs, cohort.capacity
+        runs, (count, widest, in_turn) = cohort.runs, cohort.capacity
         while len(runs) >= count:
-            width = min(widest, -(-len(runs) // count))
-            rounds.append([Placement(cohort.program, runs[: count * width], range(count), width)])
+            width = min(widest, len(runs) // count if in_turn else -(-len(runs) // count))
+            rounds.append([Placement(cohort.program, runs[: count * width], range(count), width, in_turn)])
             runs = runs[count * width :]
         if not runs:
             continue

@@ -5,7 +5,7 @@ It works on flat lists of plain arrays, which is what devices exchange and check
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from jaxdqn.envs.wrappers import inner_state
 from jaxdqn.errors import InputError
 from jaxdqn.evaluation import Episodes
-from jaxdqn.loops import in_blocks
+from jaxdqn.loops import Blocks, in_blocks
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.policy import probe_values
 from jaxdqn.request.experiment import Experiment
@@ -40,19 +40,24 @@ class Carry(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The iterations of one chunk. Each field is a scalar, shared by all runs."""
+    """Iterations that are tallied together. Each field is a scalar, shared by all runs."""
 
     start: Any
     stop: Any
     fresh: Any  # whether a row was logged at `start`, so that the tally begins again
 
 
-class Reading(NamedTuple):
-    """What the host reads after a chunk."""
+def span_table(spans: Sequence[Span], length: int) -> np.ndarray:
+    """[length, 3], with -1 in the spare rows. It is one array, since each that crosses to a device costs time."""
+    return np.array([*spans, *[Span(-1, -1, -1)] * (length - len(spans))], np.int32)
 
-    sums: Any  # [tallied]
-    gauges: Any  # [gauges]
-    finite: Any  # [] whether all the parameters are
+
+class Reading(NamedTuple):
+    """What the host reads after a chunk of S spans."""
+
+    sums: Any  # [S, tallied]
+    gauges: Any  # [S, gauges]
+    finite: Any  # [] whether all the parameters are, at the end
 
 
 def hyperparameters(settings: Experiment) -> Arrays:
@@ -196,23 +201,35 @@ class Program:
         values = jnp.array([metrics.get(name, 0) for name in self.tallied], jnp.float32)
         return Carry(state, carry.tally.add(values))
 
-    def advance(self, hyper: Arrays, carry: Carry, span: Span, block: int = 1) -> tuple[Carry, Reading]:
+    def _span(self, hyper: Arrays, carry: Carry, span: Span, blocks: Blocks) -> tuple[Carry, Arrays]:
+        """Also gives the sums and the gauges at its end."""
         warmup = self.loop.warmup
-        carry = carry._replace(tally=carry.tally.cleared_if(span.fresh))
+        carry = carry._replace(tally=carry.tally.cleared_if(span.fresh > 0))
         if warmup:
             observe = functools.partial(self._iterate, hyper, False)
-            carry = in_blocks(observe, span.start, jnp.minimum(span.stop, warmup), carry, block)
+            plain = blocks if blocks.is_fixed else blocks._replace(length=1)  # too short a loop to repay more compiling
+            carry = in_blocks(observe, span.start, jnp.minimum(span.stop, warmup), carry, plain)
         learn = functools.partial(self._iterate, hyper, True)
-        carry = in_blocks(learn, jnp.maximum(span.start, warmup), span.stop, carry, block)
-
+        carry = in_blocks(learn, jnp.maximum(span.start, warmup), span.stop, carry, blocks)
         agent = self._bind(hyper).agent
         gauges = agent.gauges(self.loop.spec, span.stop * agent.rollout_steps)
+        return carry, [carry.tally.total, jnp.array([gauges[name] for name in self.gauges], jnp.float32)]
+
+    def advance(self, hyper: Arrays, carry: Carry, spans: jax.Array, blocks: Blocks) -> tuple[Carry, Reading]:
+        """Takes a `span_table`."""
+
+        def take(index: Any, so_far: tuple[Carry, Arrays]) -> tuple[Carry, Arrays]:
+            carry, tables = so_far
+            carry, rows = self._span(hyper, carry, Span(*spans[index]), blocks)
+            return carry, [table.at[index].set(row) for table, row in zip(tables, rows, strict=True)]
+
+        empty = [jnp.zeros((len(spans), len(names)), jnp.float32) for names in (self.tallied, self.gauges)]
+        if len(spans) == 1:
+            carry, (sums, gauges) = take(0, (carry, empty))
+        else:
+            carry, (sums, gauges) = jax.lax.fori_loop(0, jnp.sum(spans[:, 0] >= 0), take, (carry, empty))
         params = jax.tree.leaves(self._view(carry).agent.online.params)
-        return carry, Reading(
-            sums=carry.tally.total,
-            gauges=jnp.array([gauges[name] for name in self.gauges], jnp.float32),
-            finite=jnp.isfinite(jnp.concatenate([x.ravel() for x in params])).all(),
-        )
+        return carry, Reading(sums, gauges, finite=jnp.isfinite(jnp.concatenate([x.ravel() for x in params])).all())
 
     def evaluate(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Episodes:
         loop, typed = self._bind(hyper), self._typed(state)

@@ -35,7 +35,7 @@ def traced(preset, changes, width, platform="cpu"):
 def test_replay_is_updated_in_place(changes, width):
     capacity = 2**22
     lowered = traced("cartpole", changes | {"agent.replay.capacity": capacity}, width).lower()
-    memory = lowered.compile(compiler_options("cpu", runs_once=False)).memory_analysis()
+    memory = lowered.compile(compiler_options("cpu")).memory_analysis()
     # The smallest array that grows with capacity, but for the sum tree's upper levels, takes 4 bytes an entry.
     assert memory.temp_size_in_bytes < capacity / 4 * width
     assert memory.alias_size_in_bytes > 0.999 * memory.output_size_in_bytes > 8 * capacity

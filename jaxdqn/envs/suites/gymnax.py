@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import gymnax
 import jax
 import numpy as np
-from gymnax.environments.environment import Environment
 
 from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.envs.catalog import check_options
@@ -17,11 +15,17 @@ from jaxdqn.envs.device.batched import in_own_precision
 from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, check_not_passed_over, copy_chain
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
-from jaxdqn.envs.runner import Runner
 from jaxdqn.envs.source import Source
-from jaxdqn.envs.suites import gymnax_wrappers, seaquest
+from jaxdqn.envs.suites import plotting, seaquest
 from jaxdqn.errors import InputError, bad_value, suggest
 from jaxdqn.spec import PyTree
+
+with plotting.deferred():
+    import gymnax
+    from gymnax.environments.environment import Environment
+
+    from jaxdqn.envs.runner import Runner
+    from jaxdqn.envs.suites import gymnax_wrappers
 
 _DOWNLOADS = "MNISTBandit-bsuite"
 _BINARY = ("gymnax.environments.minatar.", "gymnax.environments.bsuite.catch", "gymnax.environments.bsuite.deep_sea")

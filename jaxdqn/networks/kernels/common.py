@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
-
 
 EPSILON = 1e-6  # as in Flax's LayerNorm
 
@@ -22,12 +21,13 @@ class Standardized(NamedTuple):
 def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
     """[B, H, W, C] to [B, H', W', size·size·C], as one gather of contiguous rows."""
     batch, height, width, channels = x.shape
-    shape = (batch, (height - size) // stride + 1, (width - size) // stride + 1, size)
-    image, row, column, line = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(4))
-    starts = ((image * height + row * stride + line) * width + column * stride) * channels
-    axes = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(), start_index_map=(0,))
-    lines = lax.gather(x.reshape(-1), starts.reshape(-1, 1), axes, (size * channels,), mode="promise_in_bounds")
-    return lines.reshape(*shape[:3], -1)
+    row, column, line = np.indices(((height - size) // stride + 1, (width - size) // stride + 1, size), np.int32)
+    starts = ((row * stride + line) * width + column * stride) * channels  # in any one image
+    axes = lax.GatherDimensionNumbers(offset_dims=(0, 2), collapsed_slice_dims=(), start_index_map=(1,))
+    lines = lax.gather(
+        x.reshape(batch, -1), starts.reshape(-1, 1), axes, (batch, size * channels), mode="promise_in_bounds"
+    )
+    return lines.reshape(batch, *starts.shape[:2], -1)
 
 
 def as_rows(x: jax.Array) -> jax.Array:

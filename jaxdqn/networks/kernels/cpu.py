@@ -61,7 +61,7 @@ def column_sums(x: jax.Array) -> jax.Array:
 
 
 def _conv_forward(x: jax.Array, w: jax.Array, stride: int) -> tuple[jax.Array, Any]:
-    windows = unfused(lambda x: patches(x, w.shape[0], stride), x)
+    windows = unfused(lambda flat: patches(flat.reshape(x.shape), len(w), stride), x.reshape(len(x), -1))
     rows = as_rows(windows)
     return (rows @ as_rows(w)).reshape(*windows.shape[:3], -1), (x, rows, w)
 
