@@ -52,7 +52,7 @@ def memory(on_gpu: bool, scratch: Path) -> dict[str, Any]:
     peak = (device.memory_stats() or {}).get(
         "peak_bytes_in_use", sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
     )
-    estimate = width * plan.run_bytes(program, device.platform)
+    estimate = plan.wave_bytes(program, device.platform, width)
     return {
         "passed": bool(finite.all() and peak <= estimate),
         "runs": width,

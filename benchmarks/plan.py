@@ -19,7 +19,7 @@ from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
 from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.devices import compiler_options
-from jaxdqn.runtime.plan import run_bytes
+from jaxdqn.runtime.plan import wave_bytes
 from jaxdqn.runtime.program import Program
 
 _NEEDS_A_CARD = {"xla_gpu_enable_cub_radix_sort": False}  # it asks the card for the size of its scratch space
@@ -71,7 +71,7 @@ def of_jaxdqn(config: Any, changes: Config, runs: int) -> dict[str, Any]:
         "evaluation_waits": playing.counts["waits"] / playing.inner_trips,
     }
     peak = max(advance.peak, start.peak, evaluate.peak)
-    memory = {"peak_mb": peak / 1e6, "estimate_mb": runs * run_bytes(program, "gpu") / 1e6}
+    memory = {"peak_mb": peak / 1e6, "estimate_mb": wave_bytes(program, "gpu", runs) / 1e6}
     return _per_iteration(learning, block) | waits | memory
 
 

@@ -55,6 +55,7 @@ class Split(NamedTuple):
 
     ahead: Callable[[PyTree, jax.Array], list[jax.Array]]  # of the carry and one clock
     rest: Callable[[PyTree, list[jax.Array]], tuple[PyTree, PyTree]]  # of the carry and what `ahead` gave
+    ahead_bytes: int  # for one clock
 
 
 def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0) -> Split:
@@ -91,6 +92,7 @@ def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0)
     return Split(
         lambda carry, clock: first(*jax.tree.leaves(carry), clock),
         lambda carry, known: jax.tree.unflatten(jax.tree.structure(shapes), second(*jax.tree.leaves(carry), *known)),
+        sum(math.prod(var.aval.shape) * var.aval.dtype.itemsize for var in kept),
     )
 
 
@@ -112,7 +114,7 @@ def summed(
 
 def over_clocks(body: Body, carry: PyTree, clocks: jax.Array) -> tuple[PyTree, Sums]:
     """`summed` over `clocks` [T], with the random numbers of all its steps drawn at once."""
-    ahead, rest = split(body, carry, MOST_AHEAD)
+    ahead, rest, _ = split(body, carry, MOST_AHEAD)
     return summed(rest, carry, jax.vmap(ahead, (None, 0))(carry, clocks), len(clocks))
 
 
@@ -140,7 +142,7 @@ def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carr
     if length == 1:
         return lax.fori_loop(start, stop, body, carry)
     longest_unrolled = _MOST_UNROLLED if blocks.is_fixed else 0
-    ahead, rest = split(lambda carry, clock: (body(clock, carry), None), carry, blocks.most_ahead, longest_unrolled)
+    ahead, rest, _ = split(lambda carry, clock: (body(clock, carry), None), carry, blocks.most_ahead, longest_unrolled)
 
     def run_block(block: jax.Array, carry: PyTree) -> PyTree:
         first = block * length

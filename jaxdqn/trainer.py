@@ -158,6 +158,7 @@ class Loop:
         so_far = state.episode_return + step.reward, state.episode_length + 1
         at_end = {"episodes": jnp.ones_like(step.reward), "episode_return": so_far[0], "episode_length": so_far[1]}
         at_end |= {f"{_ENDED}env/{name}": x.reshape(len(x), -1).mean(1) for name, x in step.episode_metrics.items()}
+        at_end = dict(sorted(at_end.items()))  # as JAX orders them, so that a loop adds them up with no shuffle
         sums = jnp.where(step.done, jnp.stack(list(at_end.values()), dtype=jnp.float32), 0).sum(axis=1)
         metrics = {
             f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps for k, v in step.metrics.items()

@@ -25,6 +25,8 @@ CPU_OPTIONS = {
     "xla_cpu_copy_insertion_use_region_analysis": True,
     # The loop runs as fast as at the default level, and compiles in two thirds of the time.
     "xla_backend_optimization_level": 1,
+    # It cuts every sum of more than 32 terms, such as LayerNorm's, into two kernels.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
 
 GPU_OPTIONS = {

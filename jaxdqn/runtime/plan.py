@@ -56,7 +56,16 @@ class Placement:
 
 def run_bytes(program: Program, platform: str) -> int:
     """The memory that one run needs on its device. On a CPU, the checkpoint being written is there too."""
-    return program.state_bytes * (2 if platform == "cpu" else 1) + program.working_bytes
+    return (
+        program.state_bytes
+        + program.working_bytes
+        + (program.state_bytes if platform == "cpu" else program.ahead_bytes)
+    )
+
+
+def wave_bytes(program: Program, platform: str, width: int) -> int:
+    """The memory that `width` runs need on one device."""
+    return width * run_bytes(program, platform) + (0 if platform == "cpu" else memory.WORKSPACE)
 
 
 def _savable(program: Program) -> int:
@@ -69,6 +78,7 @@ def capacity(program: Program) -> Capacity:
     device, settings = jax.local_devices()[0], program.settings
     needed = run_bytes(program, device.platform)
     budget = memory.of_device(device) if settings.memory_gb is None else settings.memory_gb * 1e9
+    budget -= wave_bytes(program, device.platform, 0)
     if needed > budget:
         raise InputError(
             f"one run needs about {needed / 1e9:,.2f} GB, and the device has {budget / 1e9:,.2f} GB. "

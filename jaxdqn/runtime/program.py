@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Var, jaxpr_as_fun, jaxprs_in_params
 
+from jaxdqn import loops
 from jaxdqn.envs.wrappers import inner_state
 from jaxdqn.errors import InputError
 from jaxdqn.evaluation import Episodes
-from jaxdqn.loops import Blocks, in_blocks
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.policy import probe_values
 from jaxdqn.request.experiment import Experiment
@@ -201,21 +201,21 @@ class Program:
         values = jnp.array([metrics.get(name, 0) for name in self.tallied], jnp.float32)
         return Carry(state, carry.tally.add(values))
 
-    def _span(self, hyper: Arrays, carry: Carry, span: Span, blocks: Blocks) -> tuple[Carry, Arrays]:
+    def _span(self, hyper: Arrays, carry: Carry, span: Span, blocks: loops.Blocks) -> tuple[Carry, Arrays]:
         """Also gives the sums and the gauges at its end."""
         warmup = self.loop.warmup
         carry = carry._replace(tally=carry.tally.cleared_if(span.fresh > 0))
         if warmup:
             observe = functools.partial(self._iterate, hyper, False)
             plain = blocks if blocks.is_fixed else blocks._replace(length=1)  # too short a loop to repay more compiling
-            carry = in_blocks(observe, span.start, jnp.minimum(span.stop, warmup), carry, plain)
+            carry = loops.in_blocks(observe, span.start, jnp.minimum(span.stop, warmup), carry, plain)
         learn = functools.partial(self._iterate, hyper, True)
-        carry = in_blocks(learn, jnp.maximum(span.start, warmup), span.stop, carry, blocks)
+        carry = loops.in_blocks(learn, jnp.maximum(span.start, warmup), span.stop, carry, blocks)
         agent = self._bind(hyper).agent
         gauges = agent.gauges(self.loop.spec, span.stop * agent.rollout_steps)
         return carry, [carry.tally.total, jnp.array([gauges[name] for name in self.gauges], jnp.float32)]
 
-    def advance(self, hyper: Arrays, carry: Carry, spans: jax.Array, blocks: Blocks) -> tuple[Carry, Reading]:
+    def advance(self, hyper: Arrays, carry: Carry, spans: jax.Array, blocks: loops.Blocks) -> tuple[Carry, Reading]:
         """Takes a `span_table`."""
 
         def take(index: Any, so_far: tuple[Carry, Arrays]) -> tuple[Carry, Arrays]:
@@ -256,3 +256,17 @@ class Program:
         worlds = _nbytes((self._typed_state.env, self._typed_state.obs))
         evaluating = (acting + worlds) * self.settings.eval.episodes / self.loop.spec.num_envs
         return int(1.5 * max(acting + learning, evaluating))
+
+    @functools.cached_property
+    def ahead_bytes(self) -> int:
+        """The most that an accelerator computes ahead of its steps, and as much again on the way to it."""
+
+        def iterate(carry: Carry, iteration: jax.Array) -> tuple[Carry, None]:
+            return self._iterate(self.hyper, True, iteration, carry), None
+
+        blocks = loops.blocks_for("gpu", self.loop.agent.rollout_steps)
+        in_block = blocks.length * loops.split(iterate, self.carry, blocks.most_ahead).ahead_bytes
+        collect = self._collect.jaxpr.jaxpr
+        state, scans = set(collect.invars), [equation for equation in collect.eqns if equation.primitive.name == "scan"]
+        given = [var.aval for scan in scans for var in scan.invars if isinstance(var, Var) and var not in state]
+        return 2 * (in_block + sum(map(_nbytes, given)))
