@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxdqn
 from jaxdqn.request.request import make_request
-from jaxdqn.runtime import devices, plan
+from jaxdqn.runtime import devices, footprint, plan
 from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.executor import Executor
 from jaxdqn.runtime.program import Program, Span
@@ -52,7 +52,7 @@ def memory(on_gpu: bool, scratch: Path) -> dict[str, Any]:
     peak = (device.memory_stats() or {}).get(
         "peak_bytes_in_use", sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
     )
-    estimate = plan.wave_bytes(program, device.platform, width)
+    estimate = footprint.wave_bytes(program, device.platform, width)
     return {
         "passed": bool(finite.all() and peak <= estimate),
         "runs": width,

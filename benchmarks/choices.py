@@ -8,7 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -37,7 +37,9 @@ def _library_convolution(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
 ALTERNATIVES: dict[str, AbstractContextManager] = {
     "no determinism": _option("xla_gpu_deterministic_ops", False),
     "Triton's products": _option("xla_gpu_enable_triton_gemm", True),
-    "loops inside CUDA graphs": _option("xla_gpu_enable_command_buffer", "+WHILE"),
+    "loops inside CUDA graphs": _option(
+        "xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
+    ),
     "no blocks": mock.patch("jaxdqn.loops.BLOCK", 1),
     "nothing drawn ahead": mock.patch("jaxdqn.loops.MOST_AHEAD", -1),
     "no barriers": mock.patch("jaxdqn.envs.device.batched.barrier", lambda tree: tree),
@@ -95,7 +97,8 @@ def time_choices(row: str) -> dict[str, Any]:
     others = {name: _compiling(row, ALTERNATIVES[name]) for name in TRIED_ON[row]}
     base, results = _timer(chosen), {}
     for compiled in others.values():
-        compiled["advance"], compiled["start"]  # so that no compiling is timed
+        with suppress(jax.errors.JaxRuntimeError):  # it is raised again in its turn
+            compiled["advance"], compiled["start"]  # so that no compiling is timed
     for name, compiled in others.items():
         rate = _timer(compiled)
         results[name] = spread([rate() / base() for _ in range(_REPEATS)])

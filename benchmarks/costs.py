@@ -107,13 +107,13 @@ def _fresh(function: str, *arguments: Any, **variables: str) -> Any:
 
 def _peak(changes: Config) -> dict[str, float]:
     from jaxdqn.request.request import make_request
-    from jaxdqn.runtime import plan, program
+    from jaxdqn.runtime import footprint, program
 
     timed_run("cartpole", QUIET | changes)
     import jax
 
     traced = program.Program(make_request("cartpole", changes).base.resolve())
-    return {"peak_mb": peak_megabytes(), "estimate_mb": plan.run_bytes(traced, jax.default_backend()) / 1e6}
+    return {"peak_mb": peak_megabytes(), "estimate_mb": footprint.run_bytes(traced, jax.default_backend()) / 1e6}
 
 
 def memory(repeats: int) -> dict[str, Any]:

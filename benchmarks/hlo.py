@@ -156,7 +156,7 @@ def _count(module: Module, computation: str, thunks: Thunk, is_masked: bool, in_
             inner = _loop(module, instruction, thunk, is_masked)
             counts["waits"] += 2 * (inner.trips is None)  # to enter, and to leave
         else:
-            roles = ("branch_computations", "false_computation", "true_computation")
+            roles = ("branch_computations", "true_computation", "false_computation")  # in the order of the thunks
             names = [name for role in roles for name in module.called(instruction, role)]
             ways = [_count(module, name, _branch(thunk, i), False, inside) for i, name in enumerate(names)]
             inner = (max if is_masked else min)(ways, key=lambda way: way.counts["bytes"])

@@ -19,7 +19,7 @@ from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
 from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.devices import compiler_options
-from jaxdqn.runtime.plan import wave_bytes
+from jaxdqn.runtime.footprint import wave_bytes
 from jaxdqn.runtime.program import Program
 
 _NEEDS_A_CARD = {"xla_gpu_enable_cub_radix_sort": False}  # it asks the card for the size of its scratch space

@@ -2,8 +2,8 @@
 
 from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
+from jaxdqn.runtime.footprint import run_bytes
 from jaxdqn.runtime.memory import USABLE
-from jaxdqn.runtime.plan import run_bytes
 from jaxdqn.runtime.program import Program
 
 if __name__ == "__main__":

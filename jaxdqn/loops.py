@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun, jaxprs_in_params
 
 PyTree = Any
 Sums = dict[str, jax.Array]
@@ -44,6 +44,17 @@ def _variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
+def _nbytes(var: Any) -> int:
+    return math.prod(var.aval.shape) * var.aval.dtype.itemsize
+
+
+def _must_wait(equation: Any) -> bool:
+    """Whether it would notice being batched, or being run for a step that is never taken."""
+    if equation.effects or equation.primitive.name in ("pure_callback", "ffi_call", "while"):
+        return True
+    return any(_must_wait(inner) for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
+
+
 def _is_worth_keeping(equation: Any, most: int) -> bool:
     written = [math.prod(var.aval.shape) for var in equation.outvars]
     repeats = equation.primitive.name == "broadcast_in_dim" and written[0] > math.prod(equation.invars[0].aval.shape)
@@ -56,6 +67,7 @@ class Split(NamedTuple):
     ahead: Callable[[PyTree, jax.Array], list[jax.Array]]  # of the carry and one clock
     rest: Callable[[PyTree, list[jax.Array]], tuple[PyTree, PyTree]]  # of the carry and what `ahead` gave
     ahead_bytes: int  # for one clock
+    has_effects: bool
 
 
 def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0) -> Split:
@@ -70,7 +82,7 @@ def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0)
         inputs = _variables(equation.invars)
         is_timed = not timed.isdisjoint(inputs)
         if (
-            equation.effects
+            _must_wait(equation)
             or not changing.isdisjoint(inputs)
             or (is_timed and not _is_worth_keeping(equation, most_ahead))
         ):
@@ -92,7 +104,8 @@ def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0)
     return Split(
         lambda carry, clock: first(*jax.tree.leaves(carry), clock),
         lambda carry, known: jax.tree.unflatten(jax.tree.structure(shapes), second(*jax.tree.leaves(carry), *known)),
-        sum(math.prod(var.aval.shape) * var.aval.dtype.itemsize for var in kept),
+        sum(map(_nbytes, kept)),
+        any(equation.effects for equation in late),
     )
 
 
@@ -114,8 +127,8 @@ def summed(
 
 def over_clocks(body: Body, carry: PyTree, clocks: jax.Array) -> tuple[PyTree, Sums]:
     """`summed` over `clocks` [T], with the random numbers of all its steps drawn at once."""
-    ahead, rest, _ = split(body, carry, MOST_AHEAD)
-    return summed(rest, carry, jax.vmap(ahead, (None, 0))(carry, clocks), len(clocks))
+    parts = split(body, carry, MOST_AHEAD)
+    return summed(parts.rest, carry, jax.vmap(parts.ahead, (None, 0))(carry, clocks.astype(jnp.int32)), len(clocks))
 
 
 class Blocks(NamedTuple):
@@ -142,21 +155,20 @@ def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carr
     if length == 1:
         return lax.fori_loop(start, stop, body, carry)
     longest_unrolled = _MOST_UNROLLED if blocks.is_fixed else 0
-    ahead, rest, _ = split(lambda carry, clock: (body(clock, carry), None), carry, blocks.most_ahead, longest_unrolled)
+    parts = split(lambda carry, clock: (body(clock, carry), None), carry, blocks.most_ahead, longest_unrolled)
+    is_fixed = blocks.is_fixed and not parts.has_effects  # these wait on the host anyway, and cannot be in a branch
 
     def run_block(block: jax.Array, carry: PyTree) -> PyTree:
         first = block * length
-        known = jax.vmap(ahead, (None, 0))(carry, first + jnp.arange(length, dtype=jnp.int32))
+        known = jax.vmap(parts.ahead, (None, 0))(carry, first + jnp.arange(length, dtype=jnp.int32))
         begin, end = jnp.maximum(start - first, 0), jnp.minimum(stop - first, length)
 
         def take(trip: jax.Array, carry: PyTree) -> PyTree:
-            return rest(carry, [lax.dynamic_index_in_dim(x, trip, keepdims=False) for x in known])[0]
+            return parts.rest(carry, [lax.dynamic_index_in_dim(x, trip, keepdims=False) for x in known])[0]
 
         def take_if_due(trip: jax.Array, carry: PyTree) -> PyTree:
             return lax.cond((begin <= trip) & (trip < end), lambda carry: take(trip, carry), lambda carry: carry, carry)
 
-        return (
-            lax.fori_loop(0, length, take_if_due, carry) if blocks.is_fixed else lax.fori_loop(begin, end, take, carry)
-        )
+        return lax.fori_loop(0, length, take_if_due, carry) if is_fixed else lax.fori_loop(begin, end, take, carry)
 
     return lax.fori_loop(start // length, jnp.where(start < stop, (stop - 1) // length + 1, 0), run_block, carry)

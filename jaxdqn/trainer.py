@@ -171,7 +171,7 @@ class Loop:
         count = self.agent.rollout_steps
         if count == 1:
             return self._advance(state, iteration)
-        return loops.over_clocks(self._advance, state, iteration * count + jnp.arange(count, dtype=jnp.int32))
+        return loops.over_clocks(self._advance, state, iteration * count + jnp.arange(count))
 
     def learn(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
         tick = (iteration + 1) * self.agent.rollout_steps

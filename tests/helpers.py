@@ -127,3 +127,8 @@ def snapshot(out):
 def newest_arrays(out):
     """Read by Orbax itself."""
     return ocp.load(committed(out)[-1].resolve() / "state", checkpointable_name=None)
+
+
+def as_on_a_gpu(monkeypatch):
+    """Takes each choice between platforms as an accelerator would, here on the CPU."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arguments, default, **_: default(*arguments))

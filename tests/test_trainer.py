@@ -12,7 +12,7 @@ from jaxdqn.evaluation import evaluate
 from jaxdqn.networks import Prediction
 from jaxdqn.trainer import Loop
 from tests import toys
-from tests.helpers import train
+from tests.helpers import as_on_a_gpu, train
 
 
 def small(env="CartPole-v1", num_envs=4, steps=400, **agent):
@@ -152,3 +152,13 @@ def test_bfloat16_learns():
     trainer = Trainer(env, num_envs=64, agent=DQN(**options)).resolve()
     q = trainer.agent.q_function(trainer.env.build().spec)(train(trainer)[0].agent.online, env.all_observations()).q
     np.testing.assert_allclose(q, env.optimal_q(0.8), atol=0.04)
+
+
+def test_evaluation_in_a_gpus_blocks_gives_the_same_episodes(monkeypatch):
+    trainer = Trainer("CartPole-v1", agent=DQN(warmup_steps=0, network=MLP(hidden=[])))
+    trainer = trainer.update({"eval.max_steps": 9})
+    state = jax.jit(trainer.init)(0)
+    plain = jax.jit(lambda key: trainer.evaluate(state, key))(jax.random.key(0))
+    as_on_a_gpu(monkeypatch)
+    np.testing.assert_array_equal(jax.jit(lambda key: trainer.evaluate(state, key))(jax.random.key(0)), plain)
+    assert plain.cut.any() and plain.lengths.max() == 9

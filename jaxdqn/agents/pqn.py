@@ -39,7 +39,7 @@ def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda
         return result, result
 
     inputs = steps.reward, steps.terminated, steps.truncated, next_values
-    return jax.lax.scan(back, next_values[-1], inputs, reverse=True, unroll=8)[1]
+    return jax.lax.scan(back, next_values[-1], inputs, reverse=True, unroll=16)[1]
 
 
 def _best(values: Prediction) -> jax.Array:

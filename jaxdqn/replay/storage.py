@@ -22,19 +22,28 @@ def take(array: jax.Array, index: jax.Array) -> jax.Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@jax.custom_batching.custom_vmap
-def overwrite(array: jax.Array, rows: jax.Array, start: jax.Array) -> jax.Array:
-    """`array` with `rows` in place from index `start` on."""
+def _written(array: jax.Array, rows: jax.Array, start: jax.Array) -> jax.Array:
     return lax.dynamic_update_slice_in_dim(array, rows, start, axis=0)
 
 
-@overwrite.def_vmap
-def _overwrite_runs(size: int, is_batched: list[bool], array: jax.Array, rows: jax.Array, start: jax.Array) -> Any:
+_written_in_runs = jax.custom_batching.custom_vmap(_written)
+
+
+@_written_in_runs.def_vmap
+def _written_at_once(size: int, is_batched: list[bool], array: jax.Array, rows: jax.Array, start: jax.Array) -> Any:
     """JAX would make a scatter of it, which XLA may give a layout that the whole buffer is then copied into."""
     if is_batched == [True, True, False]:
         return lax.dynamic_update_slice_in_dim(array, rows, start, axis=1), True
-    axes = [0 if flag else None for flag in is_batched]
-    return jax.vmap(overwrite.fun, axes)(array, rows, start), True
+    return jax.vmap(_written, [0 if flag else None for flag in is_batched])(array, rows, start), True
+
+
+@jax.custom_jvp
+def overwrite(array: jax.Array, rows: jax.Array, start: jax.Array) -> jax.Array:
+    """`array` with `rows` in place from index `start` on."""
+    return _written_in_runs(array, rows, start)
+
+
+overwrite.defjvp(lambda primals, tangents: jax.jvp(_written, primals, tangents))  # `custom_vmap` has no gradient
 
 
 class Located(NamedTuple):

@@ -42,8 +42,6 @@ class Compiled:
         self.program, self.width, self.slots = program, width, width * len(devices)
         self.platform = platform or devices[0].platform
         self.blocks = loops.blocks_for(self.platform, program.loop.agent.rollout_steps)
-        if program.source.is_outside:  # each step waits on the host anyway
-            self.blocks = self.blocks._replace(is_fixed=False)
         self.most_spans = most_spans(self.platform)
         self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), _RUNS)
         self._functions: dict[Name, Future] = {}

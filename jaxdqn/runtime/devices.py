@@ -36,7 +36,7 @@ GPU_OPTIONS = {
     # Determinism leaves Triton's products untuned, whereas cuBLAS picks its kernels by shape.
     "xla_gpu_enable_triton_gemm": False,
     # `loops.in_blocks` has a branch round each iteration. These keep it inside a CUDA graph, and replay uncopied.
-    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_graph_min_graph_size": 2,
     "xla_gpu_copy_insertion_use_region_analysis": True,
     # That pass counts replay twice, and would then recompute values to save memory that is not in use.
     "xla_disable_hlo_passes": "rematerialization",

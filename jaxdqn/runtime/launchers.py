@@ -30,7 +30,7 @@ def own_cards() -> list[int] | None:
     if name() is None or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     visible = [card for card in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if card]
-    is_bound = name() == "slurm" and "SLURM_GPUS_PER_TASK" in os.environ
-    if len(visible) == 1 or is_bound:
-        return list(range(max(len(visible), 1)))
-    return [_number("OMPI_COMM_WORLD_LOCAL_RANK" if name() == "ompi" else "SLURM_LOCALID", 0)]
+    count = int(os.environ.get("SLURM_GPUS_PER_TASK", "1").rpartition(":")[2]) if name() == "slurm" else 1  # or a100:2
+    is_bound = len(visible) <= count if visible else "SLURM_GPUS_PER_TASK" in os.environ
+    first = 0 if is_bound else count * _number("OMPI_COMM_WORLD_LOCAL_RANK" if name() == "ompi" else "SLURM_LOCALID", 0)
+    return list(range(first, first + count))

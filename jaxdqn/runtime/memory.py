@@ -11,9 +11,6 @@ from jaxdqn.runtime.devices import CGROUP, Device
 USABLE = 0.75
 """The share of a card that JAX takes by default."""
 
-WORKSPACE = 9_000_000
-"""cuBLAS's scratch space, for two products at once."""
-
 MOST_PINNED = 60 * 2**30
 """A copy to the host goes through pinned memory, of which XLA allows 64 GiB."""
 

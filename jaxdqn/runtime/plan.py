@@ -13,7 +13,7 @@ import jax
 
 from jaxdqn.errors import InputError
 from jaxdqn.request.request import Run
-from jaxdqn.runtime import cluster, launchers, memory
+from jaxdqn.runtime import cluster, footprint, launchers, memory
 from jaxdqn.runtime.devices import Device
 from jaxdqn.runtime.program import Program
 
@@ -54,31 +54,17 @@ class Placement:
         return {device: runs for device, runs in shares.items() if runs and device in jax.local_devices()}
 
 
-def run_bytes(program: Program, platform: str) -> int:
-    """The memory that one run needs on its device. On a CPU, the checkpoint being written is there too."""
-    return (
-        program.state_bytes
-        + program.working_bytes
-        + (program.state_bytes if platform == "cpu" else program.ahead_bytes)
-    )
-
-
-def wave_bytes(program: Program, platform: str, width: int) -> int:
-    """The memory that `width` runs need on one device."""
-    return width * run_bytes(program, platform) + (0 if platform == "cpu" else memory.WORKSPACE)
-
-
 def _savable(program: Program) -> int:
-    """The runs on each accelerator whose checkpoint the host can hold, with as much again for writing or reading it."""
-    share = memory.of_host() // (2 * jax.local_device_count() * launchers.processes_here())
-    return max(1, min(share, memory.MOST_PINNED) // program.state_bytes)
+    """The runs on each accelerator that the host can save: it holds our copy, JAX's, and a compressed one."""
+    share = memory.of_host() // (3 * jax.local_device_count() * launchers.processes_here())
+    return max(1, min(share, memory.MOST_PINNED) // footprint.state_bytes(program))
 
 
 def capacity(program: Program) -> Capacity:
     device, settings = jax.local_devices()[0], program.settings
-    needed = run_bytes(program, device.platform)
+    needed = footprint.run_bytes(program, device.platform)
     budget = memory.of_device(device) if settings.memory_gb is None else settings.memory_gb * 1e9
-    budget -= wave_bytes(program, device.platform, 0)
+    budget -= footprint.shared_bytes(device.platform)
     if needed > budget:
         raise InputError(
             f"one run needs about {needed / 1e9:,.2f} GB, and the device has {budget / 1e9:,.2f} GB. "

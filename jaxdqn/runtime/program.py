@@ -5,13 +5,13 @@ It works on flat lists of plain arrays, which is what devices exchange and check
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun
 
 from jaxdqn import loops
 from jaxdqn.envs.wrappers import inner_state
@@ -19,6 +19,7 @@ from jaxdqn.errors import InputError
 from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.policy import probe_values
+from jaxdqn.replay.storage import overwrite
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
 from jaxdqn.runtime.tally import COLLECTS, LEARNS, Tally
@@ -94,18 +95,6 @@ class _Traced:
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
 
-def _nbytes(tree: PyTree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def _written(jaxpr: Any) -> Iterator[int]:
-    """The bytes that each product and gather writes."""
-    for equation in jaxpr.eqns:
-        yield max((sum(_written(inner)) for inner in jaxprs_in_params(equation.params)), default=0)
-        if equation.primitive.name in ("dot_general", "gather", "conv_general_dilated"):
-            yield _nbytes(equation.outvars[0].aval)
-
-
 class Program:
     """`start`, `restart`, `advance` and `evaluate` each take one run's hyperparameters first."""
 
@@ -119,23 +108,23 @@ class Program:
 
         seed, iteration = np.uint32(0), np.int32(0)
         self._start = _Traced(self._first_state, self.hyper, seed, None)
-        self.weights: Weights = self._typed_state.agent.online
+        self.weights: Weights = self.typed_state.agent.online
         if settings.start_from.dir:
             self._start = _Traced(self._first_state, self.hyper, seed, self.weights)
         arguments = self.hyper, self._start.result, iteration
-        self._collect = _Traced(functools.partial(self._phase, Loop.collect), *arguments)
+        self.collect = _Traced(functools.partial(self._phase, Loop.collect), *arguments)
         learn = Loop.trainers_step if self._overrides("step") else Loop.learn
-        self._learn = _Traced(functools.partial(self._phase, learn), *arguments)
-        self.jaxprs = [self._start.jaxpr, self._collect.jaxpr, self._learn.jaxpr]
+        self.learn = _Traced(functools.partial(self._phase, learn), *arguments)
+        self.jaxprs = [self._start.jaxpr, self.collect.jaxpr, self.learn.jaxpr]
         if self._overrides("evaluate"):
             self.jaxprs.append(_Traced(self.evaluate, *arguments).jaxpr)
 
-        self.played = list(self._collect.result[1])
-        self.learned = [name for name in self._learn.result[1] if name not in self.played]
+        self.played = list(self.collect.result[1])
+        self.learned = [name for name in self.learn.result[1] if name not in self.played]
         self.tallied = [*self.played, COLLECTS, *self.learned, LEARNS]
         self.gauges = list(jax.eval_shape(lambda: self.loop.agent.gauges(self.loop.spec, jnp.int32(0))))
         self.carry = Carry(self._start.result, jax.eval_shape(lambda: Tally.empty(len(self.tallied))))
-        paths = [path for path, _ in jax.tree.leaves_with_path(self._typed_state)]
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.typed_state)]
         self._names = [*(jax.tree_util.keystr(path, simple=True, separator="-") for path in paths), *TALLY]
 
     def _overrides(self, method: str) -> bool:
@@ -147,7 +136,7 @@ class Program:
     def _first_state(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
         loop = self._bind(hyper)
         state = loop.trainer.init(seed) if self._overrides("init") else loop.start(seed, weights)
-        self._typed_state: TrainState = _abstract(state)
+        self.typed_state: TrainState = _abstract(state)
         return _plain(state)
 
     def _phase(
@@ -157,13 +146,13 @@ class Program:
         return _plain(following), metrics
 
     def _typed(self, state: Arrays) -> TrainState:
-        likes, structure = jax.tree.flatten(self._typed_state)
+        likes, structure = jax.tree.flatten(self.typed_state)
         pairs = zip(state, likes, strict=True)
         leaves = [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
         return jax.tree.unflatten(structure, leaves)
 
     def _view(self, carry: Carry) -> TrainState:
-        return jax.tree.unflatten(jax.tree.structure(self._typed_state), carry.state)
+        return jax.tree.unflatten(jax.tree.structure(self.typed_state), carry.state)
 
     def policy(self, carry: Carry) -> Weights:
         return self.loop.policy(self._view(carry))
@@ -190,13 +179,13 @@ class Program:
         state = self._bind(hyper).restart(self._typed(carry.state), iteration)
         return carry._replace(state=_plain(state))
 
-    def _iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: Carry) -> Carry:
+    def iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: Carry) -> Carry:
         state, metrics = carry.state, {COLLECTS: 1, LEARNS: learning}
         if not (learning and self._overrides("step")):
-            state, played = self._collect(hyper, state, iteration)
+            state, played = self.collect(hyper, state, iteration)
             metrics |= played
         if learning:
-            state, learned = self._learn(hyper, state, iteration)
+            state, learned = self.learn(hyper, state, iteration)
             metrics |= learned
         values = jnp.array([metrics.get(name, 0) for name in self.tallied], jnp.float32)
         return Carry(state, carry.tally.add(values))
@@ -206,10 +195,10 @@ class Program:
         warmup = self.loop.warmup
         carry = carry._replace(tally=carry.tally.cleared_if(span.fresh > 0))
         if warmup:
-            observe = functools.partial(self._iterate, hyper, False)
+            observe = functools.partial(self.iterate, hyper, False)
             plain = blocks if blocks.is_fixed else blocks._replace(length=1)  # too short a loop to repay more compiling
             carry = loops.in_blocks(observe, span.start, jnp.minimum(span.stop, warmup), carry, plain)
-        learn = functools.partial(self._iterate, hyper, True)
+        learn = functools.partial(self.iterate, hyper, True)
         carry = loops.in_blocks(learn, jnp.maximum(span.start, warmup), span.stop, carry, blocks)
         agent = self._bind(hyper).agent
         gauges = agent.gauges(self.loop.spec, span.stop * agent.rollout_steps)
@@ -221,7 +210,7 @@ class Program:
         def take(index: Any, so_far: tuple[Carry, Arrays]) -> tuple[Carry, Arrays]:
             carry, tables = so_far
             carry, rows = self._span(hyper, carry, Span(*spans[index]), blocks)
-            return carry, [table.at[index].set(row) for table, row in zip(tables, rows, strict=True)]
+            return carry, [overwrite(table, row[None], index) for table, row in zip(tables, rows, strict=True)]
 
         empty = [jnp.zeros((len(spans), len(names)), jnp.float32) for names in (self.tallied, self.gauges)]
         if len(spans) == 1:
@@ -244,29 +233,3 @@ class Program:
     def _probe(self) -> Callable[..., jax.Array]:
         spec = self.loop.spec
         return jax.jit(lambda hyper, *rest: probe_values(self._bind(hyper).agent.q_function(spec), spec, *rest))
-
-    @property
-    def state_bytes(self) -> int:
-        return _nbytes(self.carry)
-
-    @functools.cached_property
-    def working_bytes(self) -> int:
-        """An estimate of the temporaries: what an iteration or an evaluation writes, and half as much again."""
-        acting, learning = sum(_written(self._collect.jaxpr.jaxpr)), sum(_written(self._learn.jaxpr.jaxpr))
-        worlds = _nbytes((self._typed_state.env, self._typed_state.obs))
-        evaluating = (acting + worlds) * self.settings.eval.episodes / self.loop.spec.num_envs
-        return int(1.5 * max(acting + learning, evaluating))
-
-    @functools.cached_property
-    def ahead_bytes(self) -> int:
-        """The most that an accelerator computes ahead of its steps, and as much again on the way to it."""
-
-        def iterate(carry: Carry, iteration: jax.Array) -> tuple[Carry, None]:
-            return self._iterate(self.hyper, True, iteration, carry), None
-
-        blocks = loops.blocks_for("gpu", self.loop.agent.rollout_steps)
-        in_block = blocks.length * loops.split(iterate, self.carry, blocks.most_ahead).ahead_bytes
-        collect = self._collect.jaxpr.jaxpr
-        state, scans = set(collect.invars), [equation for equation in collect.eqns if equation.primitive.name == "scan"]
-        given = [var.aval for scan in scans for var in scan.invars if isinstance(var, Var) and var not in state]
-        return 2 * (in_block + sum(map(_nbytes, given)))

@@ -94,6 +94,7 @@ def test_changed_data_is_seen_and_comments_clocks_and_other_processes_are_not():
     assert behaviour(CELL) != first
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_its_old_result_only_until_it_is_edited():
     def train():
         return tiny(None, {"env.id": "gymnasium:Once-v0", "steps": 200})

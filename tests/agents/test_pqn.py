@@ -1,12 +1,15 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import rlax
 
-from jaxdqn import PQN, Trainer
+from jaxdqn import MLP, PQN, Trainer
 from jaxdqn.agents.pqn import lambda_returns
 from jaxdqn.spec import Transition
 from jaxdqn.trainer import Loop
+from tests.helpers import train
 
 
 def test_lambda_returns_match_rlax_on_each_stretch_between_time_limits():
@@ -30,3 +33,14 @@ def test_values_kept_from_acting_equal_those_of_the_true_successors():
         return loop.agent.next_values(loop.spec, state).ravel(), direct.q.max(-1)
 
     np.testing.assert_allclose(*both(), atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["radam", "lamb"])
+def test_tying_small_arrays_together_changes_no_update(optimizer, monkeypatch):
+    """LAMB scales each array's step by that array's norm, so its arrays must stay apart."""
+    agent = PQN(optimizer=optimizer, rollout_steps=2, network=MLP(hidden=[8]))
+    trainer = Trainer("CartPole-v1", num_envs=4, steps=8, horizon=1000, agent=agent)
+    monkeypatch.setattr("jaxdqn.agents.bundles.SMALL", 16)
+    tied = train(trainer)[0].agent
+    monkeypatch.setattr("jaxdqn.agents.bundles.SMALL", 0)
+    chex.assert_trees_all_close(tied[:2], train(trainer)[0].agent[:2], rtol=1e-4, atol=1e-6)

@@ -135,3 +135,10 @@ def test_users_text_stays_text_and_nothing_is_imported(monkeypatch, capsys):
     for table in ("summary.csv", "metrics.csv"):
         assert next(csv.DictReader(Path("a", table).read_text().splitlines()))["name"] == "'=1+1"
     assert jaxdqn.load_result("a").metrics.name[0] == "=1+1"
+
+
+def test_intervals_are_scipys_percentile_bootstrap():
+    strata = list(np.random.default_rng(1).normal(size=(2, 3, 9)))
+    options = {"n_resamples": 250, "batch": 100, "axis": -1, "method": "percentile", "rng": np.random.default_rng(0)}
+    expected = scipy.stats.bootstrap(strata, lambda *x, axis: stats.iqm(np.concatenate(x, axis)), **options)
+    np.testing.assert_allclose(stats.pooled_iqm(strata, 250)[1:], expected.confidence_interval)

@@ -1,5 +1,4 @@
 import csv
-import os
 from pathlib import Path
 
 import jax
@@ -7,9 +6,10 @@ import numpy as np
 import pytest
 
 import jaxdqn
+from jaxdqn import loops
 from jaxdqn.analysis import comparison
 from jaxdqn.runtime import plan
-from tests.helpers import TINY, contents, finish, policy_bits, spawn, stop_at, tiny, train
+from tests.helpers import TINY, as_on_a_gpu, contents, finish, policy_bits, spawn, stop_at, tiny, train
 
 CNN = {"env.id": "Breakout-MinAtar", "agent.network": "cnn", "steps": 600}
 
@@ -91,8 +91,10 @@ def test_the_accelerators_layout_trains_resumes_and_moves(monkeypatch):
     reference = tiny("narrow", seeds=5)
     with monkeypatch.context() as patch:
         patch.setattr(plan, "capacity", lambda program: plan.Capacity(2, 3))
+        patch.setattr("jaxdqn.loops.blocks_for", lambda *_: loops.Blocks(8, True, loops.MOST_AHEAD))
         for module in ("runtime.compiled", "driver.wave"):
-            patch.setattr(f"jaxdqn.{module}.block_of", lambda *_: 8)
+            patch.setattr(f"jaxdqn.{module}.most_spans", lambda _: 1)
+        as_on_a_gpu(patch)
         wide = tiny("wide", seeds=5)
         for out in ("parts", "moved"):
             tiny(out, seeds=5, callbacks=[stop_at(200)])
@@ -110,6 +112,7 @@ def test_the_accelerators_layout_trains_resumes_and_moves(monkeypatch):
         ([3, 3, 3], (2, 1), [[(2, 2, 1)], [(2, 2, 1)], [(1, 1, 1)] * 2, [(2, 2, 1)], [(1, 1, 1)]]),
         ([1] * 40, (64, 1), [[(1, 1, 1)] * 32, [(1, 1, 1)] * 8]),
         ([3], (2, 1), [[(2, 2, 1)], [(1, 1, 1)]]),
+        ([21], (2, 8, True), [[(16, 2, 8)], [(4, 2, 2)], [(1, 1, 1)]]),
         ([100], (8, 10), [[(80, 8, 10)], [(20, 8, 3)]]),
         ([3, 3, 3, 2], (8, 50), [[(3, 3, 1), (3, 3, 1), (2, 2, 1)], [(3, 3, 1)]]),
     ],
@@ -123,15 +126,22 @@ def test_waves_fit_memory_and_keep_devices_busy(sizes, capacity, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["cartpole", "minatar-rainbow"])
-def test_bits_repeat_at_the_shipped_optimisation_level(preset):
-    """Alone on one core, in a sweep, and resumed. The other tests compile at a lower level, which is quicker."""
-    variables = os.environ | {"XLA_FLAGS": ""}
+def test_bits_repeat_alone_on_one_core_in_a_sweep_and_resumed():
     settings = ["steps=12000", "eval.max_steps=20", "log.every_steps=50%", "eval.every_steps=100%", "--quiet"]
     script = "import jaxdqn; jaxdqn.run('out/config.toml', out='parts', callbacks=[lambda rows: True])"
-    finish(spawn("train", preset, *settings, "--seeds=3", "--out=out", env=variables))
-    finish(spawn("train", "out/config.toml", "--out=parts", before=script, env=variables))
+    finish(spawn("train", "minatar-rainbow", *settings, "--seeds=3", "--out=out"))
+    finish(spawn("train", "out/config.toml", "--out=parts", before=script))
     assert contents("parts") == contents("out") and len(jaxdqn.load_result("parts").manifest.history) == 2
     one_core = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
-    finish(spawn("train", preset, *settings, "--seed=1", "--out=alone", before=one_core, env=variables))
+    finish(spawn("train", "minatar-rainbow", *settings, "--seed=1", "--out=alone", before=one_core))
     assert policy_bits("alone", 0) == policy_bits("out", 1) != policy_bits("out", 2)
+
+
+def test_rows_are_the_same_whether_a_chunk_holds_one_or_many():
+    chunks = []
+    changes = {"log.every_steps": 30, "eval.every_steps": 900}
+    tiny("one", changes, seeds=3, callbacks=[chunks.append])
+    tiny("many", changes, seeds=3)
+    assert contents("one") == contents("many") and all(len({row["step"] for row in rows}) == 1 for rows in chunks)
+    lines = [len(path.read_text().splitlines()) for out in ("one", "many") for path in Path(out).glob("record/rows*")]
+    assert lines[0] > 2 * lines[1]

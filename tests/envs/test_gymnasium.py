@@ -182,6 +182,7 @@ def test_an_action_serves_as_pythons_integer_and_as_numpys():
     assert rollout(lambda: Scripted(pay=lambda _, a: a.item() + isinstance(a, int)), [[1]])[1].reward.item() == 2
 
 
+@pytest.mark.slow
 def test_workers_change_no_result_and_end_with_their_run():
     children = set(psutil.Process().children())
     result = tiny("none", SHORT | {"env.id": dice}, seeds=2)
@@ -199,6 +200,7 @@ def test_a_workers_failure_is_reported(fault, message):
         rollout(lambda: Scripted(pay=lambda *_: fault()), [[0, 0]], workers=2)
 
 
+@pytest.mark.slow
 def test_a_run_in_another_thread_does_not_close_this_ones_environments():
     def pause(rows):
         started.set()

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -22,6 +25,7 @@ def rollout(env, actions, state=None):
     return jax.jit(lambda: jax.lax.scan(step, env.reset(KEY)[0] if state is None else state, (keys, actions))[1])()
 
 
+@pytest.mark.slow
 def test_every_discrete_environment_steps_without_changing_a_type():
     ids = discrete_ids()
     assert len(ids) == 22  # gymnax's 21, and Runner
@@ -74,6 +78,7 @@ def test_a_five_value_environment_has_its_time_limit_told_from_termination():
     np.testing.assert_array_equal([steps.final_obs[5, :, 0], steps.obs[5, :, 0]], [[6, 6], [0, 0]])
 
 
+@pytest.mark.slow
 def test_short_seaquest_plays_the_same_game_at_its_hardest():
     def play(reference):
         settings = Env(id=reference, num_envs=8).resolve()
@@ -178,3 +183,18 @@ def test_frame_skip_averages_metrics_over_the_frames_played():
 
     steps = rollout(Env(id=Timed(), num_envs=1, frame_skip=4).resolve().build(), jnp.zeros((2, 1), int))
     np.testing.assert_array_equal(steps.metrics["time"][:, 0], [1.5, 4.5])
+
+
+@pytest.mark.slow
+def test_gymnax_comes_without_its_plotting_libraries_and_can_still_draw():
+    script = """
+import sys, jax, jaxdqn
+jaxdqn.Trainer("CartPole-v1").resolve()
+assert not {"seaborn", "matplotlib.pyplot"} & sys.modules.keys()
+import gymnax
+env, params = gymnax.make("Catch-bsuite")
+figure, _ = env.render(env.reset(jax.random.key(0), params)[1], params)
+import matplotlib.pyplot
+assert figure is matplotlib.pyplot.gcf()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

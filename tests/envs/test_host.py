@@ -41,6 +41,7 @@ def test_seeds_repeat_and_differ():
     assert contents("a") == contents("b") and contents("a")[0] != contents("a")[1]
 
 
+@pytest.mark.slow
 def test_the_callback_for_accelerators_gives_the_same_run(monkeypatch):
     tiny("lent", COUNTER)
     monkeypatch.setattr(host, "buffer_callback", lambda *_, **__: None)
@@ -52,6 +53,7 @@ def test_the_callback_for_accelerators_gives_the_same_run(monkeypatch):
     assert contents("lent") == contents("copied")
 
 
+@pytest.mark.slow
 def test_an_environment_that_raises_leaves_the_last_checkpoint_whole(monkeypatch, caplog):
     monkeypatch.setattr(toys.HostCounter, "fail_after", 250)
     with pytest.raises(jaxdqn.RunError, match="the simulator fell over"):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxdqn import Env
 from jaxdqn.replay import Prioritized, Uniform
-from jaxdqn.replay.storage import Inline, choose_store
+from jaxdqn.replay.storage import Inline, choose_store, overwrite
 from jaxdqn.spec import Leaf, Spec, Transition
 
 LEAVES = [
@@ -115,3 +115,21 @@ def test_observations_are_stored_compactly():
     assert bytes_each(Env(id="Breakout-MinAtar", num_envs=128).resolve().build().spec, Uniform(capacity=2**17)) <= 128
     screens = Spec((Leaf((84, 84, 4), "uint8"),), 6, num_envs=32, frame_stack=4, time_limit=100)
     assert bytes_each(screens, Prioritized(capacity=100_000)) <= 7400
+
+
+@pytest.mark.parametrize("axes", [(0, 0, None), (0, None, None), (None, 0, 0), (0, 0, 0)])
+def test_rows_are_overwritten_under_any_vmap(axes):
+    given = np.arange(20).reshape(2, 5, 2), -np.arange(8).reshape(2, 2, 2), np.array([1, 3])
+    arguments = [x if axis == 0 else x[0] for x, axis in zip(given, axes, strict=True)]
+    for run, found in enumerate(jax.vmap(overwrite, axes)(*arguments)):
+        expected, rows, start = (x[run if axis == 0 else 0].copy() for x, axis in zip(given, axes, strict=True))
+        expected[start : start + 2] = rows
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_a_gradient_passes_through_overwritten_rows():
+    def total(array, rows):
+        return (overwrite(array, rows, 1) * np.array([1, 2, 3, 4])).sum()
+
+    gradients = jax.grad(total, (0, 1))(np.ones(4), np.ones(2))
+    assert [x.tolist() for x in gradients] == [[1, 0, 0, 4], [2, 3]]

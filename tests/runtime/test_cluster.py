@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 import jaxdqn
-from jaxdqn.runtime import cluster
 from tests.helpers import committed, contents, finish, spawn, stop_at, tiny, tiny_arguments, wait_for
 
 OFTEN = {"steps": 20_000, "log.every_steps": "5%", "checkpoint.seconds": 0}
@@ -83,25 +82,6 @@ def test_hosts_that_disagree_are_refused():
     for process in hosts([*tiny_arguments(), "--out", "out"], extra=[[], ["agent.gamma=0.5"]]):
         assert "agent.gamma: 0.99 and 0.5" in finish(process, 2)
     assert not os.path.exists("out")
-
-
-@pytest.mark.parametrize(
-    ("variables", "launcher"),
-    [
-        ({"SLURM_JOB_ID": "1", "SLURM_NTASKS": "8", "KUBERNETES_SERVICE_HOST": "127.0.0.1"}, None),
-        ({"SLURM_STEP_NUM_TASKS": "2"}, "slurm"),
-        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"}, "ompi"),
-    ],
-)
-def test_only_a_launcher_makes_a_cluster(variables, launcher, monkeypatch):
-    calls = []
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **options: calls.append(options))
-    monkeypatch.setattr(cluster.xla_bridge, "backends_are_initialized", lambda: False)
-    monkeypatch.setattr(cluster.devices, "configure", lambda *_: None)
-    cluster.join(cluster.Launch())
-    assert [call["cluster_detection_method"] for call in calls] == ([launcher] if launcher else [])
 
 
 def test_an_incomplete_launch_is_refused():

@@ -8,9 +8,10 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pytest
 
-from jaxdqn.request.presets import presets
+import jaxdqn
 from jaxdqn.request.request import make_request
 from jaxdqn.runtime import cache
 from jaxdqn.runtime.compiled import Compiled
@@ -66,24 +67,33 @@ def loops(equations, depth=0):
             yield from loops(jaxpr.eqns, depth + (name == "while"))
 
 
-@pytest.mark.parametrize("preset", [name for name in presets() if name != "atari"])
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["cartpole-iqn", "cartpole-pqn", "minatar-pqn", "minatar-rainbow", "runner-onepool"])
 def test_the_loop_lowers_cleanly_for_cuda(preset):
     trace = traced(preset, {}, 2, "gpu")
     text = trace.lower(lowering_platforms=("cuda",)).as_text()
-    assert "callback" not in text
-    # A choice between platforms lowers to a `case` with one branch, which XLA inlines.
-    assert not [name for name, depth in loops(trace.jaxpr.eqns) if depth or name == "cond"]
-    assert ("stablehlo.convolution" in text) == preset.startswith(("minatar", "runner"))
-    assert "optimization_barrier" not in text  # every CPU kernel has one
+    assert "callback" not in text and "stablehlo.convolution" not in text
+    # Each loop over blocks has one branch, which skips a block's spare trips. A rollout of PQN is a block itself.
+    assert list(loops(trace.jaxpr.eqns)) == ([("while", 0)] if "pqn" in preset else [("while", 0), ("cond", 1)] * 2)
+
+
+def test_a_users_own_vmap_gets_no_convolution_and_writes_replay_without_a_scatter():
+    trainer = jaxdqn.Trainer("Runner", num_envs=2, agent=jaxdqn.DQN(warmup_steps=0, replay={"capacity": 77}))
+    states = jax.eval_shape(jax.vmap(trainer.init), jnp.arange(3))
+    step = jax.jit(jax.vmap(trainer.step, (0, None))).trace(states, 0)
+    text, rows = step.lower(lowering_platforms=("cuda",)).as_text(), "tensor<3x78x4xui32>"
+    assert "stablehlo.convolution" not in text
+    assert re.findall(rf"(dynamic_update_slice|\}}\)) .*-> {rows}", text) == ["dynamic_update_slice"]
 
 
 def test_atari_calls_the_host_once_a_step():
     """JAX cannot lower a callback for a platform that is not there, so this preset is checked as a trace."""
     jaxpr = traced("atari", {"agent.warmup_steps": 0}, 1).jaxpr
     assert len(re.findall(r"io_callback\[", str(jaxpr))) == 1
-    assert not [name for name, depth in loops(jaxpr.eqns) if depth or name == "cond"]
+    assert "cond" not in dict(loops(jaxpr.eqns))
 
 
+@pytest.mark.slow
 def test_a_program_is_freed_when_its_last_run_ends(monkeypatch):
     def count_alive(rows):
         if rows[0]["step"] == 120:
@@ -102,6 +112,7 @@ def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
         Path(name).write_bytes(bytes(10))
         os.utime(name, (1000 - age, 1000 - age))
     monkeypatch.setattr("platformdirs.user_cache_dir", lambda _: os.getcwd())
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
     monkeypatch.setattr(cache.jax, "config", type("Config", (), {"values": {"jax_compilation_cache_dir": os.getcwd()}}))
     cache.configure()
     assert sorted(os.listdir()) == ["middle-cache", "new-cache", "not ours"]

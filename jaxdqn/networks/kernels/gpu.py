@@ -29,7 +29,7 @@ def _is_narrow(x: jax.Array, side: int) -> bool:
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
     inputs, outputs = w.shape
     if _is_narrow(x, inputs):
-        return functools.reduce(jnp.add, map(jnp.multiply, jnp.split(x, inputs, axis=1), jnp.split(w, inputs)))
+        return functools.reduce(jnp.add, map(jnp.multiply, jnp.split(x, inputs, axis=1), jnp.unstack(w)))
     if _is_narrow(x, outputs):
         return (x * jnp.stack(jnp.unstack(w, axis=1))[:, None]).sum(-1).T  # `w.T` would be a kernel of its own
     return x @ w

@@ -1,0 +1,68 @@
+"""The memory that runs need, estimated from their trace. `python -m benchmarks plan` sets it beside XLA's count."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Var, jaxprs_in_params
+
+from jaxdqn import loops
+from jaxdqn.runtime.program import Carry, Program
+from jaxdqn.spec import PyTree
+
+_WORKSPACE = 9_000_000
+"""cuBLAS's scratch space, for two products at once."""
+
+
+def _nbytes(tree: PyTree) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _written(jaxpr: Any) -> Iterator[int]:
+    """The bytes that each product and gather writes."""
+    for equation in jaxpr.eqns:
+        yield max((sum(_written(inner)) for inner in jaxprs_in_params(equation.params)), default=0)
+        if equation.primitive.name in ("dot_general", "gather", "conv_general_dilated"):
+            yield _nbytes(equation.outvars[0].aval)
+
+
+def _temporaries(program: Program) -> int:
+    """What an iteration or an evaluation writes, and half as much again."""
+    acting, learning = (sum(_written(phase.jaxpr.jaxpr)) for phase in (program.collect, program.learn))
+    worlds = _nbytes((program.typed_state.env, program.typed_state.obs))
+    evaluating = (acting + worlds) * program.settings.eval.episodes / program.loop.spec.num_envs
+    return int(1.5 * max(acting + learning, evaluating))
+
+
+def _drawn_ahead(program: Program) -> int:
+    """For a block and for a rollout, and as much again on the way to it."""
+
+    def iterate(carry: Carry, iteration: jax.Array) -> tuple[Carry, None]:
+        return program.iterate(program.hyper, True, iteration, carry), None
+
+    blocks, collect = loops.blocks_for("gpu", program.loop.agent.rollout_steps), program.collect.jaxpr.jaxpr
+    for_block = blocks.length * loops.split(iterate, program.carry, blocks.most_ahead).ahead_bytes
+    scanned = {
+        var for scan in collect.eqns if scan.primitive.name == "scan" for var in scan.invars if isinstance(var, Var)
+    }
+    return 2 * (for_block + _nbytes([var.aval for var in scanned - set(collect.invars)]))
+
+
+def state_bytes(program: Program) -> int:
+    return _nbytes(program.carry)
+
+
+def run_bytes(program: Program, platform: str) -> int:
+    """What one run needs on its device. On a CPU, the checkpoint being written is there too."""
+    extra = state_bytes(program) if platform == "cpu" else _drawn_ahead(program)
+    return state_bytes(program) + _temporaries(program) + extra
+
+
+def shared_bytes(platform: str) -> int:
+    """What a device needs, however many runs it has."""
+    return 0 if platform == "cpu" else _WORKSPACE
+
+
+def wave_bytes(program: Program, platform: str, width: int) -> int:
+    return width * run_bytes(program, platform) + shared_bytes(platform)
