@@ -142,7 +142,7 @@ class Blocks(NamedTuple):
 def blocks_for(platform: str, steps_a_trip: int) -> Blocks:
     """A CPU pays only for many small loops of hashing, and would lose large arrays from its cache."""
     length = -(-BLOCK // steps_a_trip)
-    return Blocks(length, False, min(MOST_AHEAD, 1024)) if platform == "cpu" else Blocks(length, True, MOST_AHEAD)
+    return Blocks(length, False, min(MOST_AHEAD, 512)) if platform == "cpu" else Blocks(length, True, MOST_AHEAD)
 
 
 def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carry: PyTree, blocks: Blocks) -> PyTree:

@@ -95,7 +95,7 @@ class Wave:
             self._executor.start([run.seed for run in self.own], weights)
         if self.program.source.is_outside:
             self._live = list(map(self.program.source.live, self._executor.fetch(self.program.env_state)))
-        self._executor.compiled["advance"]  # so that compiling is not timed as training
+        self._executor.compiled["advance"], self._executor.compiled["evaluate"]  # no compiling is timed as training
 
     def close(self) -> None:
         while self._live:

@@ -49,8 +49,8 @@ def test_max_pool_matches_flax():
 @pytest.mark.parametrize("actions", [1, 3, 20])
 def test_the_first_of_the_best_actions_is_taken(actions):
     q = np.random.default_rng(0).integers(-1, 2, (50, actions)).astype(np.float32)
-    np.testing.assert_array_equal(jax.jit(kernels.best_action)(q), q.argmax(1))
-    np.testing.assert_array_equal(jax.jit(kernels.over_actions)(q), q.sum(1))
+    np.testing.assert_array_equal(jax.jit(kernels.gpu.best_action)(q), q.argmax(1))
+    np.testing.assert_array_equal(jax.jit(kernels.gpu.over_actions)(q), q.sum(1))
 
 
 def test_layer_norms_gradient_on_a_gpu_keeps_its_digits_far_from_zero(monkeypatch):

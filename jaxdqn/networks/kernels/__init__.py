@@ -111,16 +111,12 @@ def max_pool(x: jax.Array, size: int) -> jax.Array:
 
 
 def over_actions(x: jax.Array) -> jax.Array:
-    """[B, A, ...] summed over A. A few terms are written out, since a reduction would be a kernel of its own."""
-    return x.sum(1) if x.shape[1] > gpu.NARROW else functools.reduce(jnp.add, jnp.unstack(x, axis=1))
+    """[B, A, ...] summed over A. A CPU vectorises that only along the last axis, or written out."""
+    if x.ndim > 2:
+        return gpu.over_actions(x)
+    return lax.platform_dependent(x, cpu=lambda x: x.sum(1), default=gpu.over_actions)
 
 
 def best_action(q: jax.Array) -> jax.Array:
-    """[..., A] to the index of the first largest, written out likewise."""
-    if q.shape[-1] > gpu.NARROW:
-        return jnp.argmax(q, axis=-1)
-    best, *others = jnp.unstack(q, axis=-1)
-    action = jnp.zeros(best.shape, jnp.int32)
-    for index, value in enumerate(others, 1):
-        action, best = lax.select(value > best, lax.full_like(action, index), action), lax.max(best, value)
-    return action
+    """[..., A] to the index of the first largest."""
+    return lax.platform_dependent(q, cpu=lambda q: lax.argmax(q, q.ndim - 1, jnp.int32), default=gpu.best_action)

@@ -92,3 +92,18 @@ def standardize_backward(saved: Standardized, g: jax.Array) -> tuple[jax.Array, 
     unit = (x - mean) * inverse
     dx = inverse * (scaled - pull - unit * inverse * (pull_along - mean * pull))
     return dx.reshape(g.shape), column_sums(as_rows(g) * unit)
+
+
+def over_actions(x: jax.Array) -> jax.Array:
+    """A few terms are written out, since a reduction would be a kernel of its own."""
+    return x.sum(1) if x.shape[1] > NARROW else functools.reduce(jnp.add, jnp.unstack(x, axis=1))
+
+
+def best_action(q: jax.Array) -> jax.Array:
+    if q.shape[-1] > NARROW:
+        return lax.argmax(q, q.ndim - 1, jnp.int32)
+    best, *others = jnp.unstack(q, axis=-1)
+    action = jnp.zeros(best.shape, jnp.int32)
+    for index, value in enumerate(others, 1):
+        action, best = lax.select(value > best, lax.full_like(action, index), action), lax.max(best, value)
+    return action
