@@ -6,6 +6,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+from jaxdqn.runtime import compiled, fingerprint
+
 ROOT = Path(__file__).parents[1]
 
 # The tests spend most of their time compiling, and this level takes a third less. Child processes inherit it.
@@ -33,3 +35,24 @@ def _compilation_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+_recent = {}
+
+
+@pytest.fixture(autouse=True)
+def _shared_executables(request, monkeypatch):
+    """Most tests train one program, and lowering and loading it again would be half of their time."""
+    start = compiled.start_compiling
+
+    def reuse(traced, options):
+        if traced.jaxpr.effects:  # callbacks hold objects that a trace does not show
+            return start(traced, options)
+        key = fingerprint.of_program(traced.jaxpr), repr((traced.in_tree, traced.jaxpr.in_avals, options))
+        _recent[key] = _recent.pop(key, None) or start(traced, options)
+        if len(_recent) > 18:
+            del _recent[next(iter(_recent))]
+        return _recent[key]
+
+    if not request.node.get_closest_marker("compiles"):
+        monkeypatch.setattr(compiled, "start_compiling", reuse)

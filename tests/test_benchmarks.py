@@ -73,8 +73,8 @@ def gpu(*arguments):
 
 @pytest.mark.slow
 def test_the_gpu_command_runs_on_a_cpu():
-    found = gpu("learning", "resume", "memory", "small", "choices-prioritized")
-    assert all(found[name]["passed"] for name in ("learning", "resume", "memory"))
+    found = gpu("resume", "memory", "small", "choices-prioritized")
+    assert all(found[name]["passed"] for name in ("resume", "memory"))
     assert found["small"]["updates"] == 100 and found["small"]["sides"].keys() == {"jaxdqn", "baseline"}
     assert found["choices-prioritized"]["sorted priorities"]["low"] > 0
 

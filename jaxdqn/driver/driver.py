@@ -15,7 +15,7 @@ from jaxdqn.driver.policies import save_policy
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver, Status
 from jaxdqn.driver.signals import Signals
-from jaxdqn.driver.wave import Chunk, Wave
+from jaxdqn.driver.wave import CHUNK_SECONDS, Chunk, Wave
 from jaxdqn.envs.base import user_calls
 from jaxdqn.errors import RunError
 from jaxdqn.runtime import cluster
@@ -68,11 +68,12 @@ class Driver:
 
     def train(self, rounds: list[list[Placement]]) -> None:
         executables = Executables(placement for placements in rounds for placement in placements)
-        is_watched = cluster.from_leader(bool(self.callbacks))
+        # A callback may stop the runs at any row, and frequent checkpoints need frequent chunks.
+        row_by_row = cluster.from_leader(bool(self.callbacks) or self.seconds < CHUNK_SECONDS)
         with self._signals.held(), ThreadPoolExecutor(MAX_WAVES) as pool:
             try:
                 for placements in rounds:
-                    self._round([Wave(p, executables.take(p), is_watched) for p in placements], pool)
+                    self._round([Wave(p, executables.take(p), row_by_row) for p in placements], pool)
                     if any(self.halt):
                         break
                 self.saver.finish()

@@ -58,15 +58,15 @@ def _short(value: Any) -> float:
 class Wave:
     """Every process keeps the wave's clock. Each executes its `own` runs, and may have none."""
 
-    def __init__(self, placement: Placement, compiled: Compiled | None, is_watched: bool) -> None:
-        """If it `is_watched` by a callback, which may stop it at any row, a chunk goes no further than the next."""
+    def __init__(self, placement: Placement, compiled: Compiled | None, row_by_row: bool) -> None:
+        """If `row_by_row`, no chunk goes past a row."""
         self.program, self.runs, self.loop = placement.program, placement.runs, placement.program.loop
         self.own = [run for runs in placement.here().values() for run in runs]
         settings_of = {id(run.settings): run.settings for run in self.own}
         hyper = {key: hyperparameters(settings) for key, settings in settings_of.items()}
         threads = len(placement.here())
         self._executor = compiled and Executor(compiled, [hyper[id(run.settings)] for run in self.own], threads)
-        self._most_spans = 1 if is_watched or self.program.source.is_outside else most_spans(jax.default_backend())
+        self._most_spans = 1 if row_by_row or self.program.source.is_outside else most_spans(jax.default_backend())
         settings, size = self.program.settings, self.loop.steps_per_iteration
         log_period, eval_period = int(settings.log.every_steps), int(settings.eval.every_steps)
         self._logging, self._evaluating = Cadence((log_period, eval_period), size), Cadence((eval_period,), size)

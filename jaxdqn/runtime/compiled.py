@@ -35,6 +35,13 @@ def most_spans(platform: str) -> int:
     return 32 if platform == "cpu" else 1
 
 
+def start_compiling(traced: Any, options: dict[str, Any]) -> Future:
+    thread = ThreadPoolExecutor(1)
+    compiling = thread.submit(traced.lower().compile, options)
+    thread.shutdown(wait=False)
+    return compiling
+
+
 class Compiled:
     """`width` runs on each of `devices`. Every per-run array has a leading axis of `slots`."""
 
@@ -90,11 +97,9 @@ class Compiled:
 
     def prepare(self, *names: Name) -> None:
         """Starts compiling in the background, so that each function compiles while the next is traced."""
-        pool = ThreadPoolExecutor()
         for name in names:
             if name not in self._functions:
-                self._functions[name] = pool.submit(self.trace(name).lower().compile, compiler_options(self.platform))
-        pool.shutdown(wait=False)
+                self._functions[name] = start_compiling(self.trace(name), compiler_options(self.platform))
 
     def __getitem__(self, name: Name) -> Callable[..., Any]:
         self.prepare(name)

@@ -14,6 +14,7 @@ from tests.helpers import TINY, as_on_a_gpu, contents, finish, policy_bits, spaw
 CNN = {"env.id": "Breakout-MinAtar", "agent.network": "cnn", "steps": 600}
 
 
+@pytest.mark.compiles
 def test_a_hundred_runs_compile_their_loop_once(monkeypatch):
     compiled = []
 
@@ -100,7 +101,7 @@ def test_the_accelerators_layout_trains_resumes_and_moves(monkeypatch):
             tiny(out, seeds=5, callbacks=[stop_at(200)])
         tiny("parts", seeds=5)
     assert contents("parts") == contents("wide")
-    for result in (wide, tiny("moved", seeds=5)):
+    for result in (wide, tiny("moved", seeds=5, allow_code_change=True)):  # the patch above changed the trace
         early = [r.metrics.query("step <= 400")[["loss", "episodes"]] for r in (result, reference)]
         np.testing.assert_allclose(*early, rtol=1e-3)
 

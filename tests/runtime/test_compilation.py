@@ -94,6 +94,7 @@ def test_atari_calls_the_host_once_a_step():
 
 
 @pytest.mark.slow
+@pytest.mark.compiles
 def test_a_program_is_freed_when_its_last_run_ends(monkeypatch):
     def count_alive(rows):
         if rows[0]["step"] == 120:
