@@ -37,6 +37,7 @@ def test_a_larger_steps_extends_with_the_first_durations():
         tiny(changes={"log.every_steps": 300})
 
 
+@pytest.mark.slow
 def test_a_spent_learning_rate_is_refused_and_its_weights_can_start_a_new_run():
     decay = {"agent.lr_schedule": {"kind": "linear", "end": 0, "steps": "100%"}}
     tiny(changes=decay, seeds=2)
@@ -82,6 +83,7 @@ def loss_with(table):
     return {"agent.loss": loss}
 
 
+@pytest.mark.slow
 def test_edited_code_is_a_changed_setting():
     original, edited = loss_with(np.array([1, 0], np.float32)), loss_with(np.array([0, 1], np.float32))
     first = tiny(None, original, callbacks=[stop_at(200)]).path

@@ -34,6 +34,7 @@ def test_a_hundred_runs_compile_their_loop_once(monkeypatch):
 
 
 @pytest.mark.parametrize("changes", [{}, CNN], ids=["mlp", "cnn"])
+@pytest.mark.slow
 def test_a_run_depends_on_its_settings_and_seed_alone(changes):
     tiny("sweep", changes, seeds=3, sweep={"agent.max_grad_norm": [0.1, 0.5]})
     cadences = {"log.every_steps": 333, "eval.every_steps": 450, "checkpoint.seconds": 0}
@@ -41,6 +42,7 @@ def test_a_run_depends_on_its_settings_and_seed_alone(changes):
     assert policy_bits("alone", 0) == policy_bits("sweep", 5) != policy_bits("sweep", 2)
 
 
+@pytest.mark.slow
 def test_keys_that_set_shapes_split_into_groups():
     result = tiny(sweep={"env.id": ["CartPole-v1", "FrozenLake-misc"]})
     assert list(result.summary["env.id"]) == ["CartPole-v1", "FrozenLake-misc"]

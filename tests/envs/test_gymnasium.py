@@ -96,6 +96,7 @@ def test_the_network_sees_each_kind_of_array_in_a_form_that_suits_it(space, obs,
     np.testing.assert_allclose(inputs.scale(spec, {}, steps.obs[0])[0], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_saved_policy_takes_observations_and_gives_actions_as_the_environment_does():
     def look(env):
         legal = np.array([1, 1], np.int8), np.array([1, 1, 0], np.int8)

@@ -22,6 +22,7 @@ COUNTER = {
 }
 
 
+@pytest.mark.slow
 def test_no_reset_step_is_stored_and_no_transition_spans_a_resume():
     tiny("out", COUNTER, callbacks=[stop_at(168)])
     before = newest_arrays("out")
@@ -35,6 +36,7 @@ def test_no_reset_step_is_stored_and_no_transition_spans_a_resume():
     np.testing.assert_array_equal(rows[:-4, 1].reshape(99, 4) & 3 == 0, continues)
 
 
+@pytest.mark.slow
 def test_seeds_repeat_and_differ():
     for out in "ab":
         tiny(out, {"env.id": "gymnasium:CartPole-v1", "steps": 400}, seeds=2)

@@ -28,6 +28,7 @@ class Shrinking(jaxdqn.Trainer):
         return episodes._replace(returns=-episodes.returns)
 
 
+@pytest.mark.slow
 def test_its_settings_and_methods_are_used_and_recorded():
     trainer, options = Shrinking().update(SETTINGS), {"overrides": {"log.every_steps": 200}, "quiet": True}
     result = jaxdqn.run(trainer, sweep={"keep": [0.9]}, out="out", **options)
