@@ -44,8 +44,9 @@ def _variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def _nbytes(var: Any) -> int:
-    return math.prod(var.aval.shape) * var.aval.dtype.itemsize
+def nbytes(tree: PyTree) -> int:
+    """Of arrays, or of their shapes and types."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _must_wait(equation: Any) -> bool:
@@ -104,7 +105,7 @@ def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0)
     return Split(
         lambda carry, clock: first(*jax.tree.leaves(carry), clock),
         lambda carry, known: jax.tree.unflatten(jax.tree.structure(shapes), second(*jax.tree.leaves(carry), *known)),
-        sum(map(_nbytes, kept)),
+        nbytes([var.aval for var in kept]),
         any(equation.effects for equation in late),
     )
 

@@ -120,7 +120,10 @@ class Wave:
         paced = start + max(1, int(self._pace))
         whole_blocks = paced - paced % loops.BLOCK  # a block that is cut in two is begun twice
         ends = [self._evaluating.after(start), self.loop.iterations, whole_blocks if whole_blocks > start else paced]
-        end, spans = min(ends + ([self.loop.warmup] if start < self.loop.warmup else [])), list[Span]()
+        if start < self.loop.warmup:
+            ends.append(self.loop.warmup)
+        end = min(ends)
+        spans: list[Span] = []
         while start < end and len(spans) < self._most_spans:
             spans.append(Span(start, min(end, self._logging.after(start)), self._logging.is_due(start)))
             start = spans[-1].stop

@@ -1,6 +1,5 @@
 """The memory that runs need, estimated from their trace. `python -m benchmarks plan` sets it beside XLA's count."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +8,9 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from jaxdqn import loops
 from jaxdqn.runtime.program import Carry, Program
-from jaxdqn.spec import PyTree
 
 _WORKSPACE = 9_000_000
 """cuBLAS's scratch space, for two products at once."""
-
-
-def _nbytes(tree: PyTree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _written(jaxpr: Any) -> Iterator[int]:
@@ -24,13 +18,13 @@ def _written(jaxpr: Any) -> Iterator[int]:
     for equation in jaxpr.eqns:
         yield max((sum(_written(inner)) for inner in jaxprs_in_params(equation.params)), default=0)
         if equation.primitive.name in ("dot_general", "gather", "conv_general_dilated"):
-            yield _nbytes(equation.outvars[0].aval)
+            yield loops.nbytes(equation.outvars[0].aval)
 
 
 def _temporaries(program: Program) -> int:
     """What an iteration or an evaluation writes, and half as much again."""
     acting, learning = (sum(_written(phase.jaxpr.jaxpr)) for phase in (program.collect, program.learn))
-    worlds = _nbytes((program.typed_state.env, program.typed_state.obs))
+    worlds = loops.nbytes((program.typed_state.env, program.typed_state.obs))
     evaluating = (acting + worlds) * program.settings.eval.episodes / program.loop.spec.num_envs
     return int(1.5 * max(acting + learning, evaluating))
 
@@ -46,11 +40,11 @@ def _drawn_ahead(program: Program) -> int:
     scanned = {
         var for scan in collect.eqns if scan.primitive.name == "scan" for var in scan.invars if isinstance(var, Var)
     }
-    return 2 * (for_block + _nbytes([var.aval for var in scanned - set(collect.invars)]))
+    return 2 * (for_block + loops.nbytes([var.aval for var in scanned - set(collect.invars)]))
 
 
 def state_bytes(program: Program) -> int:
-    return _nbytes(program.carry)
+    return loops.nbytes(program.carry)
 
 
 def run_bytes(program: Program, platform: str) -> int:

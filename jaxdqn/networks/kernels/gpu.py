@@ -52,12 +52,12 @@ def _convolve(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
     if size > 3 or w.size > SMALL_KERNEL or w.dtype != jnp.float32:
         return patches(x, size, stride) @ as_rows(w)
     height, width = (extent - size + 1 for extent in x.shape[1:3])
+    strides = (1, stride, stride, 1)
 
     def term(row: int, column: int) -> jax.Array:
         shifted = lax.slice(x, (0, row, column, 0), (len(x), row + height, column + width, x.shape[3]), strides)
         return (shifted[..., None] * w[row, column]).sum(-2)
 
-    strides = (1, stride, stride, 1)
     return functools.reduce(jnp.add, itertools.starmap(term, _offsets(size)))
 
 
