@@ -38,6 +38,25 @@ class QNetwork(nn.Module):
         return nn.Dense(self.actions)(x)
 
 
+class RecurrentQNetwork(nn.Module):
+    """As purejaxql's: the dense layers take a whole sequence [T, B, ...], and Flax's cell is scanned along it."""
+
+    config: Any
+    width: int
+    actions: int
+
+    @nn.compact
+    def __call__(self, state: jax.Array, x: jax.Array, is_first: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def step(cell: nn.Module, state: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
+            return cell(jnp.where(now[1][:, None], 0, state), now[0])
+
+        for width in self.config["hidden"]:
+            x = nn.relu(nn.LayerNorm()(nn.Dense(width)(x)))
+        along = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
+        state, x = along(nn.GRUCell(self.width), state, (x, is_first))
+        return state, nn.Dense(self.actions)(x)
+
+
 class Setup:
     def __init__(self, config: dict[str, Any]) -> None:
         self.agent, self.count = config["agent"], config["env"]["num_envs"]
@@ -53,6 +72,7 @@ class Setup:
             self.env, self.params = make()
         else:
             self.env, self.params = gymnax.make(config["env"]["id"])
+            self.params = self.params.replace(**config["env"].get("params", {}))
         self.network = QNetwork(self.agent["network"], self.env.num_actions)
         self.optimizer = optax.adam(self.agent["lr"])
 
@@ -60,7 +80,7 @@ class Setup:
         key, env_key, weight_key = jax.random.split(key, 3)
         obs, env = jax.vmap(self.env.reset, (0, None))(jax.random.split(env_key, self.count), self.params)
         obs = jnp.concatenate([obs] * self.stack, -1)
-        weights = self.network.init(weight_key, obs)
+        weights = self.first_weights(weight_key, obs)
         counts = {"steps": jnp.int32(0), "updates": jnp.int32(0), "returns": jnp.zeros(self.count)}
         return {
             "key": key,
@@ -71,9 +91,18 @@ class Setup:
             **counts,
         }
 
+    def first_weights(self, key: jax.Array, obs: jax.Array) -> Any:
+        return self.network.init(key, obs)
+
+    def values(self, c: Carry) -> tuple[Carry, jax.Array]:
+        return c, self.network.apply(c["weights"], c["obs"])
+
+    def taken(self, weights: Any, obs: Any, action: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(self.network.apply(weights, obs), action[:, None], axis=1)[:, 0]
+
     def act(self, c: Carry) -> tuple[Carry, dict[str, jax.Array], jax.Array]:
         key, coin, draw, env_key = jax.random.split(c["key"], 4)
-        q = self.network.apply(c["weights"], c["obs"])
+        c, q = self.values(c)
         epsilon = jnp.clip(1 - 0.95 * c["steps"] / (0.2 * self.steps), 0.05)
         random = jax.random.randint(draw, (self.count,), 0, q.shape[-1])
         action = jnp.where(jax.random.uniform(coin, (self.count,)) < epsilon, random, q.argmax(-1))
@@ -94,8 +123,7 @@ class Setup:
 
     def update(self, c: Carry, obs: jax.Array, action: jax.Array, target: jax.Array) -> tuple[Carry, jax.Array]:
         def loss(weights: Any) -> jax.Array:
-            q = jnp.take_along_axis(self.network.apply(weights, obs), action[:, None], axis=1)[:, 0]
-            return jnp.mean((q - target) ** 2)
+            return jnp.mean((self.taken(weights, obs, action) - target) ** 2)
 
         value, grads = jax.value_and_grad(loss)(c["weights"])
         changes, adam = self.optimizer.update(grads, c["adam"])
@@ -104,6 +132,34 @@ class Setup:
             "adam": adam,
             "updates": c["updates"] + 1,
         }, value
+
+
+class RecurrentSetup(Setup):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        self.width = self.agent["core"]["width"]
+        self.network = RecurrentQNetwork(self.agent["network"], self.width, self.env.num_actions)
+
+    def _fresh(self) -> Carry:
+        return {"state": jnp.zeros((self.count, self.width)), "is_first": jnp.ones(self.count, bool)}
+
+    def init(self, key: jax.Array) -> Carry:
+        return super().init(key) | self._fresh()
+
+    def first_weights(self, key: jax.Array, obs: jax.Array) -> Any:
+        fresh = self._fresh()
+        return self.network.init(key, fresh["state"], obs[None], fresh["is_first"][None])
+
+    def values(self, c: Carry) -> tuple[Carry, jax.Array]:
+        state, q = self.network.apply(c["weights"], c["state"], c["obs"][None], c["is_first"][None])
+        return c | {"state": state}, q[0]
+
+    def taken(self, weights: Any, obs: Any, action: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(self.network.apply(weights, *obs)[1], action[..., None], axis=2)[..., 0]
+
+    def act(self, c: Carry) -> tuple[Carry, dict[str, jax.Array], jax.Array]:
+        following, seen, q = super().act(c)
+        return following | {"is_first": seen["done"]}, seen | {"is_first": c["is_first"]}, q
 
 
 def dqn(config: dict[str, Any]) -> Algorithm:
@@ -148,7 +204,8 @@ def dqn(config: dict[str, Any]) -> Algorithm:
 
 
 def pqn(config: dict[str, Any]) -> Algorithm:
-    setup, agent = Setup(config), config["agent"]
+    agent = config["agent"]
+    setup, trace_decay = (RecurrentSetup if "core" in agent else Setup)(config), agent.get("trace_decay", 0.65)
 
     def collect(c: Carry, _: None) -> tuple[Carry, Any]:
         c, seen, q = setup.act(c)
@@ -156,12 +213,13 @@ def pqn(config: dict[str, Any]) -> Algorithm:
 
     def back(carry: tuple[jax.Array, jax.Array], row: Any) -> tuple[Any, jax.Array]:
         (later, next_value), (reward, done, value) = carry, row
-        result = reward + 0.99 * (1 - done) * (next_value + 0.65 * (later - next_value))
+        result = reward + 0.99 * (1 - done) * (next_value + trace_decay * (later - next_value))
         return (result, value), result
 
     def step(c: Carry, _: None) -> tuple[Carry, Any]:
+        first_state = c.get("state")
         c, (seen, values) = jax.lax.scan(collect, c, None, agent["rollout_steps"])
-        last = setup.network.apply(c["weights"], c["obs"]).max(-1)
+        last = setup.values(c)[1].max(-1)
         targets = jax.lax.scan(back, (last, last), (seen["reward"], seen["done"], values), reverse=True)[1]
         data = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (seen["obs"], seen["action"], targets))
 
@@ -172,7 +230,16 @@ def pqn(config: dict[str, Any]) -> Algorithm:
                 lambda c, b: setup.update(c, *b), c | {"key": key}, jax.tree.map(lambda x: x[order], data)
             )
 
-        c, loss = jax.lax.scan(epoch, c, None, agent["epochs"])
+        def along_environments(c: Carry, envs: jax.Array) -> tuple[Carry, jax.Array]:
+            sequences = first_state[envs], seen["obs"][:, envs], seen["is_first"][:, envs]
+            return setup.update(c, sequences, seen["action"][:, envs], targets[:, envs])
+
+        def recurrent_epoch(c: Carry, _: None) -> tuple[Carry, jax.Array]:
+            key, draw = jax.random.split(c["key"])
+            order = jax.random.permutation(draw, setup.count).reshape(agent["minibatches"], -1)
+            return jax.lax.scan(along_environments, c | {"key": key}, order)
+
+        c, loss = jax.lax.scan(recurrent_epoch if "core" in agent else epoch, c, None, agent["epochs"])
         return c, (loss.mean(), c["returns"].mean())
 
     return setup.init, step

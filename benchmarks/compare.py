@@ -66,6 +66,8 @@ def workloads(on_gpu: bool) -> dict[str, tuple[str, Config, tuple[str, ...]]]:
             "pqn": ("pqn", {"steps": 4096 * 100}, ("baseline",)),
             "pqn-16": ("pqn", {"seeds": 16, "steps": 4096 * 25}, ("baseline",)),
             "nature": ("nature", {"steps": 32 * 252}, ("baseline",)),
+            "recurrent": ("recurrent", {"steps": 4096 * 25}, ("baseline",)),
+            "recurrent-16": ("recurrent", {"seeds": 16}, ("baseline",)),
             "craftax": ("craftax", {"env.num_envs": 1024, "steps": 32_768 * 30}, ("baseline",)),
         }
     return {
@@ -77,6 +79,7 @@ def workloads(on_gpu: bool) -> dict[str, tuple[str, Config, tuple[str, ...]]]:
         "pqn": ("pqn", {}, ("baseline",)),
         "nature": ("nature", {}, ("baseline",)),
         "craftax": ("craftax", {}, ("baseline",)),
+        "recurrent": ("recurrent", {}, ("baseline",)),
         "host": ("host", {}, ("sb3",)),
     }
 
@@ -86,6 +89,7 @@ def flops_per_step(config: Config) -> float:
     agent, network, name = config["agent"], config["agent"]["network"], config["env"]["id"]
     side, depth, actions = (1, 4, 2) if "CartPole" in name else (10, 4, 3) if "MinAtar" in name else (84, 4, 2)
     side, depth, actions = (1, 1345, 17) if "Craftax" in name else (side, depth, actions)
+    side, depth, actions = (1, 3, 2) if "MemoryChain" in name else (side, depth, actions)
     layers = []
     for channels, size, stride in zip(
         *(network.get(key, ()) for key in ("channels", "kernels", "strides")), strict=True
@@ -95,6 +99,8 @@ def flops_per_step(config: Config) -> float:
         depth = channels
     widths = [side**2 * depth, *network["hidden"], actions]
     layers += [2 * a * b for a, b in zip(widths, widths[1:], strict=False)]
+    if core := agent.get("core"):  # a GRU, as wide as the last layer
+        layers.append(2 * 6 * core["width"] ** 2)
     forward, gradient = sum(layers), 3 * sum(layers) - layers[0]
     if agent.get("kind") == "pqn":
         return forward + agent["epochs"] * gradient

@@ -55,14 +55,16 @@ def family(out: Path) -> pd.DataFrame:
 
 def runner(out: Path) -> pd.DataFrame:
     from jaxdqn.evaluation import evaluate
-    from jaxdqn.networks import Prediction
+    from jaxdqn.networks import MLP, Scalar
+    from jaxdqn.networks.qfunction import QFunction, Weights
 
     counts = {"runner": 3, "runner-onepool": 2, "runner-threepool": 2}
     tables = [scores(name, train(name, name, seeds, overrides={"eval.episodes": 32})) for name, seeds in counts.items()]
     env = jaxdqn.Env(id="Runner", num_envs=1000).resolve().build()
+    fixed, inputs = QFunction(env.spec, MLP(hidden=[]), Scalar()), env.spec.leaves[0].size
     for name, (action, epsilon) in {"idle": (0, 0), "always jump": (1, 0), "random": (0, 1)}.items():
-        values = Prediction(jax.nn.one_hot(np.full(1000, action), 2))
-        played = evaluate(env, lambda _, values=values: values, jax.random.key(0), 2000, epsilon)
+        params = {"head": {"Dense_0": {"kernel": np.zeros((inputs, 2)), "bias": np.eye(2)[action]}}}
+        played = evaluate(env, fixed, Weights(params, {}), jax.random.key(0), 2000, epsilon)
         tables.append(pd.DataFrame([{"config": name, "env": "Runner", "eval_return": float(played.returns.mean())}]))
     return pd.concat(tables)
 

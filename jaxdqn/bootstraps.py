@@ -1,13 +1,13 @@
 """Whose value the TD target bootstraps from. Each works with scalar and distributional heads alike."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.networks.heads import Prediction, pick
-from jaxdqn.networks.qfunction import Nets
+from jaxdqn.networks.nets import Nets
 from jaxdqn.settings import Fraction, Part, Positive
 from jaxdqn.spec import Batch
 
@@ -16,8 +16,8 @@ class Backup(NamedTuple):
     """The target is `reward + discount · Σ_a policy[a] · values[a]`, for values or for their atoms."""
 
     reward: jax.Array  # [B]
-    policy: jax.Array  # [B, A]
-    values: Prediction  # the target network at the next observation
+    policy: Any  # [B, A]
+    values: Any  # the target network's `Prediction` at the next observation. PQN's `reward` is whole, and has neither
 
 
 class Bootstrap(Part):

@@ -1,6 +1,5 @@
 """Scoring a policy on environments of its own."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from pydantic import Field
 from jaxdqn import loops
 from jaxdqn.envs import VectorEnv
 from jaxdqn.explorers import epsilon_greedy
-from jaxdqn.networks.heads import Prediction
+from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.settings import Part, Percent, Steps
 from jaxdqn.spec import PyTree
 
@@ -36,12 +35,14 @@ class _Playing(NamedTuple):
     time: jax.Array
     state: PyTree
     obs: PyTree
+    carry: PyTree
     episodes: Episodes  # so far, with `cut` true for those still running
 
 
 def evaluate(
     env: VectorEnv,
-    predict: Callable[[PyTree], Prediction],
+    q_function: QFunction,
+    weights: Weights,
     key: jax.Array,
     max_steps: int,
     epsilon: float = 0.0,
@@ -54,14 +55,16 @@ def evaluate(
 
     def step(_: Any, now: _Playing) -> _Playing:
         act_key, env_key = jax.random.split(jax.random.fold_in(step_key, now.time))
-        action = epsilon_greedy(act_key, predict(now.obs), epsilon) if epsilon else predict(now.obs).greedy()
+        carry, values = q_function.step(weights, now.carry, now.obs)
+        action = epsilon_greedy(act_key, values, epsilon) if epsilon else values.greedy()
         state, result = env.step(env_key, now.state, action.astype(jnp.int32))
         returns, lengths, running = now.episodes
         counts = running & (now.time < max_steps)
         episodes = Episodes(
             returns + jnp.where(counts, result.reward, 0), lengths + counts, running & ~(counts & result.done)
         )
-        return _Playing(now.time + 1, state, result.obs, episodes)
+        carry = q_function.after(carry, action, result.reward, result.done)
+        return _Playing(now.time + 1, state, result.obs, carry, episodes)
 
     def goes_on(now: _Playing) -> jax.Array:
         return (now.time < max_steps) & now.episodes.cut.any()
@@ -70,7 +73,8 @@ def evaluate(
     block = 1 if is_outside else jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: loops.BLOCK)
     reset_key, step_key = jax.random.split(key)
     zeros = jnp.zeros(env.spec.num_envs, jnp.float32)
-    start = _Playing(jnp.int32(0), *env.reset(reset_key), Episodes(zeros, zeros.astype(jnp.int32), zeros == 0))
+    unplayed = Episodes(zeros, zeros.astype(jnp.int32), zeros == 0)
+    start = _Playing(jnp.int32(0), *env.reset(reset_key), q_function.start(len(zeros)), unplayed)
     end = jax.lax.while_loop(goes_on, lambda now: jax.lax.fori_loop(0, block, step, now), start)
     env.close(end.state)
     return end.episodes

@@ -12,7 +12,7 @@ from jaxdqn.errors import bad_value
 from jaxdqn.naming import lookup
 from jaxdqn.networks.heads import Categorical, Head, Implicit, Prediction, Quantile, Scalar, pick
 from jaxdqn.networks.kernels import over_actions
-from jaxdqn.networks.qfunction import Nets
+from jaxdqn.networks.nets import Nets
 from jaxdqn.settings import Part, Positive
 from jaxdqn.spec import Batch, Metrics
 
@@ -25,6 +25,8 @@ class LossOutput(NamedTuple):
 
 def td_target(backup: Backup, discount: jax.Array) -> jax.Array:
     """[B] r + γ^k Σ_a π(a|s') Q_target(s', a), where π is the bootstrap's policy."""
+    if backup.values is None:
+        return backup.reward
     return backup.reward + discount * over_actions(backup.policy * backup.values.q)
 
 
@@ -32,6 +34,13 @@ def project(atoms: jax.Array, probs: jax.Array, support: jax.Array) -> jax.Array
     """Moves mass `probs` at `atoms` (both [B, M]) onto the even `support` [M] (Bellemare et al. 2017, eq. 7)."""
     distance = jnp.abs(jnp.clip(atoms, support[0], support[-1])[:, None, :] - support[:, None])
     return jnp.sum(probs[:, None, :] * jnp.maximum(1 - distance / (support[1] - support[0]), 0), axis=-1)
+
+
+def _project_unevenly(atoms: jax.Array, probs: jax.Array, support: jax.Array) -> jax.Array:
+    """`project` for any rising `support`. It too keeps the mean."""
+    passed = jnp.clip((atoms[:, None, :] - support[:-1, None]) / jnp.diff(support)[:, None], 0, 1)
+    above = jnp.sum(probs[:, None, :] * passed, axis=-1)  # [B, M - 1] the mass that goes beyond each atom
+    return jnp.maximum(-jnp.diff(above, prepend=probs.sum(-1, keepdims=True), append=0), 0)
 
 
 class Loss(Part):
@@ -64,9 +73,9 @@ class TD(Loss):
         backup = jax.lax.stop_gradient(nets.bootstrap(nets, batch))
         online = nets.online(batch.obs)
         q = self.value_taken(online, batch.action)
-        error = td_target(backup, batch.discount) - q
-        loss, priority = self.compare(online, backup, batch, error)
-        return LossOutput(loss, priority, {"q_mean": q, "td_error": jnp.abs(error)})
+        target = td_target(backup, batch.discount)
+        loss, priority = self.compare(online, backup, batch, online.squashed(target) - online.squashed(q))
+        return LossOutput(loss, priority, {"q_mean": q, "td_error": jnp.abs(target - q)})
 
     def value_taken(self, online: Prediction, action: jax.Array) -> jax.Array:
         """[B] Q of the actions taken."""
@@ -122,7 +131,8 @@ class CrossEntropy(TD, kind="cross_entropy"):
     ) -> tuple[jax.Array, jax.Array]:
         probs = jnp.sum(backup.policy[:, :, None] * jax.nn.softmax(backup.values.logits), axis=1)
         support = jax.lax.stop_gradient(online.support)
-        target = project(backup.reward[:, None] + batch.discount[:, None] * support, probs, support)
+        onto = project if online.is_rescaled is None else _project_unevenly
+        target = onto(backup.reward[:, None] + batch.discount[:, None] * support, probs, support)
         loss = -jnp.sum(target * jax.nn.log_softmax(pick(online.logits, batch.action)), axis=-1)
         return loss, jnp.maximum(loss - jax.scipy.special.entr(target).sum(-1), 0)
 
@@ -140,7 +150,8 @@ class QuantileHuber(TD, kind="quantile_huber"):
     ) -> tuple[jax.Array, jax.Array]:
         following = jnp.sum(backup.policy[:, :, None] * backup.values.quantiles, axis=1)
         target = backup.reward[:, None] + batch.discount[:, None] * following  # [B, M']
-        gaps = target[:, :, None] - pick(online.quantiles, batch.action)[:, None, :]  # [B, M', M]
+        taken = pick(online.quantiles, batch.action)
+        gaps = online.squashed(target)[:, :, None] - online.squashed(taken)[:, None, :]  # [B, M', M]
         kappa = jnp.maximum(self.kappa, 1e-9)
         # Huber(u)/κ = s·(u - κs/2) with s = clip(u/κ, ±1), and s is also its slope.
         slope = jax.lax.stop_gradient(jnp.clip(gaps / kappa, -1, 1))

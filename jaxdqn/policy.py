@@ -15,6 +15,7 @@ from jaxdqn import words
 from jaxdqn.errors import InputError
 from jaxdqn.networks.heads import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.networks.recurrent import NO_ACTION, Carry, Recurrent
 from jaxdqn.spec import Leaf, PyTree, Spec, paths_of
 
 _PROBE_ROWS = 8
@@ -62,15 +63,87 @@ def _as_array(given: Any) -> jax.Array:
     return jnp.asarray(x.astype(np.float32) if is_large else x)
 
 
+def _for_each_row(name: str, given: Any, rows: int, dtype: Any) -> jax.Array:
+    x = jnp.asarray(0 if given is None else given, dtype)
+    if x.shape not in ((), (rows,), (rows, 1)):
+        raise InputError(f"expected one `{name}` for each of the {rows} rows, not an array shaped {x.shape}.")
+    return jnp.broadcast_to(x.ravel(), (rows,))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
-    """A trained greedy policy. Its methods take raw observations [batch, ...], and work under `jit`."""
+    """A trained greedy policy. Its methods take raw observations [batch, ...], and work under `jit`.
+
+    `start` and `step` play any policy. One with a core needs the `carry` in its other methods too. There and in `step`,
+    `reward` [batch] is what the last action earned, and `reset` [batch] marks the rows that begin a new episode.
+    """
 
     q_function: QFunction
     weights: Weights
 
-    def predict(self, observations: PyTree) -> Prediction:
+    def start(self, batch_size: int) -> PyTree:
+        """The carry of episodes that are about to begin. It is empty without a core."""
+        return self._start(batch_size)
+
+    def step(
+        self, carry: PyTree, observations: PyTree, *, reward: Any = None, reset: Any = None
+    ) -> tuple[PyTree, PyTree]:
+        """The next carry, and [batch, ...] greedy actions as the environment takes them."""
+        carry, values = self._see(observations, carry, reward, reset)
+        return carry, self.q_function.spec.decode(values.greedy())
+
+    def predict(
+        self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None
+    ) -> Prediction:
         """The head's whole output, such as quantiles, in scaled reward units."""
+        return self._see(observations, carry, reward, reset)[1]
+
+    def q(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> jax.Array:
+        """[batch, actions] expected returns in the environment's reward units; -inf for illegal actions."""
+        values = self.predict(observations, carry=carry, reward=reward, reset=reset)
+        q = values.q / self.q_function.reward_scale
+        return q if values.mask is None else jnp.where(values.mask, q, -jnp.inf)
+
+    def act(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> PyTree:
+        """[batch, ...] greedy actions, as the environment takes them."""
+        return self.step(carry, observations, reward=reward, reset=reset)[1]
+
+    def _see(self, observations: PyTree, carry: PyTree, reward: Any, reset: Any) -> tuple[PyTree, Prediction]:
+        is_recurrent = isinstance(self.q_function, Recurrent)
+        if is_recurrent and not isinstance(carry, Carry):
+            usage = "`carry = policy.start(batch_size)`, then `carry, actions = policy.step(carry, observations)`"
+            raise InputError(f"this policy has memory, so it needs a carry. Use {usage}.")
+        obs = self._observations(observations)
+        rows = len(jax.tree.leaves(obs)[0])
+        rewards, resets = _for_each_row("reward", reward, rows, jnp.float32), _for_each_row("reset", reset, rows, bool)
+        if is_recurrent:
+            self._check(carry, resets, has_reward=reward is not None)
+        return self._forward(self.weights, carry if is_recurrent else (), obs, rewards, resets)
+
+    def _check(self, carry: Carry, resets: jax.Array, has_reward: bool) -> None:
+        assert isinstance(self.q_function, Recurrent)
+        if len(carry.action) != len(resets):
+            raise InputError(f"the carry is for {len(carry.action)} rows, and there are {len(resets)} observations.")
+        if self.q_function.core.sees_reward and not has_reward:
+            is_first = resets | (carry.action == NO_ACTION)
+            if isinstance(is_first, jax.core.Tracer) or not is_first.all():
+                raise InputError("this policy sees the last reward. Pass it as `reward=`, with one for each row.")
+
+    @functools.cached_property
+    def _start(self) -> Any:
+        return jax.jit(lambda rows: self.q_function.start(rows), static_argnums=0)
+
+    @functools.cached_property
+    def _forward(self) -> Any:
+        def forward(weights: Weights, carry: PyTree, obs: PyTree, reward: jax.Array, reset: jax.Array) -> Any:
+            if carry:
+                carry = self.q_function.after(carry, carry.action, reward, reset)
+            carry, values = self.q_function.step(weights, carry, obs)
+            return self.q_function.after(carry, values.greedy(), jnp.zeros_like(reward), jnp.zeros_like(reset)), values
+
+        return jax.jit(forward)
+
+    def _observations(self, observations: PyTree) -> PyTree:
         spec = self.q_function.spec
         if spec.structure is None:  # an old policy does not know its keys, so they are taken in JAX's order
             arrays, structure = jax.tree.flatten(observations, is_leaf=lambda x: isinstance(x, list))
@@ -83,21 +156,7 @@ class Policy:
         given = jax.tree.structure(observations, is_leaf=lambda x: isinstance(x, list))
         if hasattr(obs, "_fields") and paths_of(given) == paths_of(structure):
             obs = jax.tree.unflatten(given, jax.tree.leaves(obs))
-        return self._forward(obs)
-
-    @functools.cached_property
-    def _forward(self) -> Any:
-        return functools.partial(jax.jit(lambda weights, obs: self.q_function(weights, obs)), self.weights)
-
-    def q(self, observations: PyTree) -> jax.Array:
-        """[batch, actions] expected returns in the environment's reward units; -inf for illegal actions."""
-        values = self.predict(observations)
-        q = values.q / self.q_function.reward_scale
-        return q if values.mask is None else jnp.where(values.mask, q, -jnp.inf)
-
-    def act(self, observations: PyTree) -> PyTree:
-        """[batch, ...] greedy actions, as the environment takes them."""
-        return self.q_function.spec.decode(self.predict(observations).greedy())
+        return obs
 
 
 class Probe(NamedTuple):
@@ -133,5 +192,9 @@ def probe_observations(spec: Spec, weights: Weights) -> list[np.ndarray]:
 
 
 def probe_values(q_function: QFunction, spec: Spec, weights: Weights, leaves: list[Any]) -> jax.Array:
+    """With a core, on a second sight of the observations, so that its memory takes part."""
+    obs, ones = spec.structure.unflatten(leaves), jnp.ones(len(leaves[0]))
     with jax.default_matmul_precision("highest"):
-        return q_function(weights, spec.structure.unflatten(leaves)).q
+        if carry := q_function.start(len(ones)):
+            carry = q_function.after(q_function.step(weights, carry, obs)[0], 0 * ones, ones, ones == 0)
+        return q_function.step(weights, carry, obs)[1].q

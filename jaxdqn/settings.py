@@ -10,7 +10,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -39,6 +39,20 @@ Widths = Annotated[
     tuple[Count, ...], Field(max_length=256), pydantic.BeforeValidator(lambda v: [v] if isinstance(v, int) else v)
 ]
 Automatic = Literal["auto"]
+
+AUTOMATIC: Any = "auto"
+
+if TYPE_CHECKING:
+    T = TypeVar("T")
+    OrAuto = Annotated[T, ""]
+else:
+
+    class OrAuto:
+        """`OrAuto[Count]` is a setting that `resolve` chooses. To the code that runs after that, it is a number."""
+
+        def __class_getitem__(cls, hint: Any) -> Any:
+            return hint | Automatic
+
 
 P = TypeVar("P", bound="Part")
 

@@ -153,3 +153,12 @@ def where(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
         return jnp.where(condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b)
 
     return jax.tree.map(pick, if_true, if_false)
+
+
+def merge_leading(tree: PyTree) -> PyTree:
+    """[T, B, ...] to [T·B, ...]."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)
+
+
+def shaped_reward(reward: jax.Array, clip: Any, scale: Any) -> jax.Array:
+    return (reward if clip is None else jnp.clip(reward, -clip, clip)) * scale

@@ -190,8 +190,7 @@ class Loop:
         return state, {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
 
     def policy(self, state: TrainState) -> Weights:
-        online = state.agent.online
-        return online._replace(params=state.agent.target) if self.trainer.eval.network == "target" else online
+        return state.agent.target_weights if self.trainer.eval.network == "target" else state.agent.online
 
     def evaluation_key(self, seed: jax.Array, iteration: jax.Array) -> jax.Array:
         return _key(seed, _EVAL, iteration)
@@ -200,4 +199,4 @@ class Loop:
         settings, q_function, weights = self.trainer.eval, self.agent.q_function(self.spec), self.policy(state)
         env = self.trainer.env.build(settings.episodes)
         is_outside = self.trainer.env.source().is_outside
-        return evaluate(env, lambda obs: q_function(weights, obs), key, settings.max_steps, is_outside=is_outside)
+        return evaluate(env, q_function, weights, key, settings.max_steps, is_outside=is_outside)

@@ -10,6 +10,7 @@ import pytest
 from jaxdqn import DQN, MLP, Env, Trainer
 from jaxdqn.evaluation import evaluate
 from jaxdqn.networks import Prediction
+from jaxdqn.networks.qfunction import QFunction
 from jaxdqn.trainer import Loop
 from tests import toys
 from tests.helpers import as_on_a_gpu, train
@@ -134,10 +135,11 @@ def test_schedules_are_right_past_2_to_the_31_steps_and_can_wait():
 def test_evaluation_counts_each_first_episode_whole_and_reports_those_cut():
     env = Env(id=toys.Counter(), params={"max_steps_in_episode": 100}, num_envs=4).resolve().build()
 
-    def quit_after_own_time(obs):
-        return Prediction(jax.nn.one_hot((obs[:, 0] + 1 == jnp.array([1, 2, 7, 50])).astype(int), 4))
+    class QuitsAfterOwnTime(QFunction):
+        def __call__(self, weights, obs, *_):
+            return Prediction(jax.nn.one_hot((obs[:, 0] + 1 == jnp.array([1, 2, 7, 50])).astype(int), 4))
 
-    episodes = evaluate(env, quit_after_own_time, jax.random.key(0), max_steps=10)
+    episodes = evaluate(env, QuitsAfterOwnTime(env.spec, None, None), None, jax.random.key(0), max_steps=10)
     np.testing.assert_array_equal(episodes, [[1, 3, 28, 55], [1, 2, 7, 10], [0, 0, 0, 1]])
 
 

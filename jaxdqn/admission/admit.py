@@ -14,9 +14,9 @@ from jaxdqn.request.identity import digest
 from jaxdqn.request.request import Request, Run
 from jaxdqn.runtime.program import Program, signature
 from jaxdqn.settings import flatten, to_table
+from jaxdqn.store import migrations
 from jaxdqn.store.directory import peek
 from jaxdqn.store.manifest import Manifest, parse_manifest
-from jaxdqn.store.migrations import ADDED_SETTINGS
 
 
 @dataclasses.dataclass
@@ -78,8 +78,7 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
 def _default_paths(request: Request) -> tuple[list[Path], Path]:
     """The directories named after these settings, oldest first, and the next such name."""
     table = flatten(to_table(request.base, exact=False)) | {"swept": sorted(request.keys)}
-    added = [key for key, default in ADDED_SETTINGS.items() if table.get(key) == default]
-    identity = digest(table, ignore=[*request.keys, *added])
+    identity = digest(migrations.naming(table), ignore=request.keys)
     stem = f"{request.name}-{identity[:8]}"
     suffixes = {path: path.name.removeprefix(stem).lstrip("-") or "1" for path in Path("runs").glob(f"{stem}*")}
     numbers = {path: int(suffix) for path, suffix in suffixes.items() if suffix.isdecimal()}

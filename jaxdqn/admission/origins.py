@@ -15,7 +15,7 @@ from jaxdqn.request.request import Run
 from jaxdqn.runtime import fingerprint
 from jaxdqn.runtime.program import Program
 from jaxdqn.settings import flatten, to_table
-from jaxdqn.store import policies
+from jaxdqn.store import migrations, policies
 from jaxdqn.store.manifest import NAME, Manifest, read_manifest
 from jaxdqn.store.policies import SavedPolicy
 
@@ -24,12 +24,13 @@ _HARMLESS = (
     "init_bias",
     "init_output",
     "dtype",
+    "span",
     "noise_sigma",
     "act_samples",
     "online_samples",
     "target_samples",
 )
-"""Settings of a network or a head that do not change what its weights stand for."""
+"""Settings of a network, a core or a head that do not change what its weights stand for."""
 _CHANGE_ANSWERS = ("network", "dtype"), ("head", "act_samples")  # those of them that a probe would notice
 
 
@@ -59,7 +60,7 @@ def origin_of(run: Run) -> SavedPolicy:
 
 def _meaning(agent: dict[str, Any]) -> dict[str, Any]:
     """The names of the user's own code are left out: it may have moved, and the probe shows whether it changed."""
-    table = flatten({key: agent[key] for key in ("network", "head", "reward_scale")}, "agent.")
+    table = flatten({key: agent[key] for key in ("network", "core", "head", "reward_scale") if key in agent}, "agent.")
     return {k: v for k, v in table.items() if k.rpartition(".")[2] not in _HARMLESS and not is_reference(v)}
 
 
@@ -73,11 +74,11 @@ def _check_fit(saved: SavedPolicy, run: Run, program: Program) -> None:
         return bad_value("start_from.dir", run.settings.start_from.dir, reason)
 
     if jax.tree.map(np.shape, saved.weights) != jax.tree.map(lambda x: x.shape, program.weights):
-        raise refuse("has weights of other shapes. Use the same network, head, normalize_obs and observations.")
+        raise refuse("has weights of other shapes. Use the same network, core, head, normalize_obs and observations.")
     if saved.spec.leaves != program.loop.spec.leaves:
         raise refuse(f"was trained on other observations: {saved.spec.leaves} there, {program.loop.spec.leaves} now.")
     agent = to_table(run.settings.agent)
-    old, new = _meaning(saved.agent), _meaning(agent)
+    old, new = _meaning(migrations.with_added(saved.agent)), _meaning(agent)
     if changed := [key for key in old if key in new and _differ(old[key], new[key])]:
         lines = "".join(f"\n  {key}: {old[key]!r} there, {new[key]!r} now" for key in changed)
         raise refuse(f"has weights that would stand for other values:{lines}\nSet these as they were.")

@@ -6,23 +6,28 @@
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
 from pydantic import Field
 
+from jaxdqn.agents.histories import History, WithHistory
 from jaxdqn.agents.optimizers import Optimizer
 from jaxdqn.errors import bad_value, under
 from jaxdqn.explorers import EpsilonGreedy, Explorer
 from jaxdqn.losses import Loss, default_loss
 from jaxdqn.networks import inputs
+from jaxdqn.networks.cores import Core, NoCore
 from jaxdqn.networks.heads import Head, Implicit, Prediction, Scalar
 from jaxdqn.networks.kernels import sum_of_squares
+from jaxdqn.networks.nets import Nets
 from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.networks.recurrent import Recurrent
 from jaxdqn.networks.torsos import Network, default_network
 from jaxdqn.schedules import Linear, Schedule
 from jaxdqn.settings import AUTO, Auto, Count, Fraction, Part, Positive, settle
-from jaxdqn.spec import Metrics, PyTree, Spec, Transition
+from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition, shaped_reward
 
 _RESERVED = (
     "run",
@@ -55,6 +60,21 @@ class AgentState(NamedTuple):
     optimizer: optax.OptState
     target: PyTree  # parameters, or None
     memory: Any  # replay, or a rollout
+    carry: PyTree = ()  # [N, ...] what acting remembers of each episode
+    target_state: dict[str, PyTree] = {}  # the target network's running statistics
+
+    @property
+    def target_weights(self) -> Weights:
+        return self.online._replace(params=self.target, state=self.target_state)
+
+
+class Lesson(NamedTuple):
+    """What one update learns from."""
+
+    batch: Batch
+    key: jax.Array  # for the networks' noise
+    bootstrap: Callable[..., Any]
+    history: History | None = None  # with a core
 
 
 class Agent(Part):
@@ -72,6 +92,8 @@ class Agent(Part):
     """Clip the gradient to this global norm."""
     network: Network | Auto = AUTO
     """The torso. By default an MLP for vectors, one convolution for small grids, the Nature CNN for screens."""
+    core: Core = NoCore()
+    """Memory between the network and the head."""
     head: Head = Scalar()
     """What the network predicts."""
     loss: Loss | Auto = AUTO
@@ -89,8 +111,16 @@ class Agent(Part):
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """Environment steps that are only observed before learning starts, rounded up to a whole iteration."""
 
+    def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
+        """The values of the settings that are left at "auto"."""
+        return {}
+
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""
+        chosen = {name: x for name, x in self.defaults(spec, horizon).items() if isinstance(getattr(self, name), str)}
+        return self.update(chosen)._with_parts_resolved(spec, horizon)
+
+    def _with_parts_resolved(self, spec: Spec, horizon: int) -> Self:
         self._optimizer().check()
         with under("lr_schedule"):
             self.lr_schedule.check_range(0)
@@ -108,15 +138,20 @@ class Agent(Part):
         schedule = self.lr_schedule.resolve(horizon)
         return self.replace(network=network, head=head, loss=loss, explorer=explorer, lr_schedule=schedule)
 
+    @property
+    def has_core(self) -> bool:
+        return not isinstance(self.core, NoCore)
+
     def updates(self) -> int:
         """The gradient updates in one call of `learn`."""
         raise NotImplementedError
 
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
         """A fresh state, starting from `weights` if they are given."""
+        q_function = self.q_function(spec)
         if weights is None:
-            weights = Weights(self.q_function(spec).init(key), inputs.init_stats(spec) if self.normalize_obs else {})
-        return AgentState(weights, self._optimizer().init(weights.params), None, None)
+            weights = q_function.init(key)._replace(stats=inputs.init_stats(spec) if self.normalize_obs else {})
+        return AgentState(weights, self._optimizer().init(weights.params), None, None, q_function.start(spec.num_envs))
 
     def act(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
@@ -126,7 +161,9 @@ class Agent(Part):
         return state, action
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
-        raise NotImplementedError
+        """Takes in what came of `act`. A subclass keeps what it needs, and calls this for the carry."""
+        done = step.terminated | step.truncated
+        return state._replace(carry=self.q_function(spec).after(state.carry, step.action, step.reward, done))
 
     def learn(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, updates: jax.Array
@@ -136,11 +173,12 @@ class Agent(Part):
 
     def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
         """Ends every running episode, because the environments are about to be reset."""
-        return state
+        return state._replace(carry=self.q_function(spec).start(spec.num_envs))
 
     def q_function(self, spec: Spec) -> QFunction:
         assert isinstance(self.network, Network), "call resolve() first"
-        return QFunction(spec, self.network, self.head, self.reward_scale)
+        parts = spec, self.network, self.head, self.reward_scale
+        return Recurrent(*parts, core=self.core, reward_clip=self.reward_clip) if self.has_core else QFunction(*parts)
 
     def gauges(self, spec: Spec, tick: jax.Array) -> Metrics:
         """The scheduled values at `tick`."""
@@ -162,14 +200,33 @@ class Agent(Part):
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array, Prediction]:
         online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs))
-        values = self.q_function(spec)(online, obs, "act", noise_key_of(key))
+        carry, values = self.q_function(spec).step(online, state.carry, obs, "act", noise_key_of(key))
         action = self.explorer(key, values._replace(q=values.q / self.reward_scale), self._explorer_step(spec, tick))
-        return state._replace(online=online), action.astype(jnp.int32), values
+        return state._replace(online=online, carry=carry), action.astype(jnp.int32), values
 
     def _shaped(self, step: Transition) -> Transition:
-        limit = self.reward_clip
-        reward = step.reward if limit is None else jnp.clip(step.reward, -limit, limit)
-        return step._replace(reward=reward * self.reward_scale)
+        return step._replace(reward=shaped_reward(step.reward, self.reward_clip, self.reward_scale))
+
+    def _objective(
+        self, spec: Spec, lesson: Lesson, online: Weights, target: Weights, tick: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
+        """The weighted mean of `loss`, with its priorities [B] and metrics."""
+        assert isinstance(self.loss, Loss), "call resolve() first"
+        batch, q_function = lesson.batch, self.q_function(spec)
+        values = WithHistory(q_function, batch, lesson.history) if lesson.history else q_function  # type: ignore[arg-type]
+        nets = Nets(values, online, target, lesson.key, lesson.bootstrap, self.gauges(spec, tick))
+        loss, priority, metrics = self.loss(nets, batch)
+        message = "a loss must return (loss [batch], priority [batch], metrics)"
+        chex.assert_shape([loss, priority], batch.action.shape, custom_message=message)
+        if lesson.history:  # steps that only fill a sequence are in no mean
+            counts = batch.weight > 0
+            metrics = {k: jnp.mean(x, where=counts) if jnp.shape(x) == counts.shape else x for k, x in metrics.items()}
+        return jnp.mean(batch.weight * loss), (priority, metrics)
+
+    def _with_statistics(self, spec: Spec, state: AgentState, lesson: Lesson, before: Weights) -> AgentState:
+        """Running statistics follow `batch.obs` once an update, however often a loss calls the network."""
+        updated = self.q_function(spec).updated_state(before, lesson.batch.obs, jax.random.fold_in(lesson.key, 0))
+        return state._replace(online=state.online._replace(state=updated))
 
     def _descend(
         self,
@@ -179,17 +236,18 @@ class Agent(Part):
         objective: Callable[[Weights], tuple[jax.Array, tuple[Any, Metrics]]],
     ) -> tuple[AgentState, Any, Metrics]:
         """One gradient step on `objective`, which returns the loss, anything to pass on, and metrics."""
-        params, stats = state.online
-        (loss, (extra, metrics)), grads = jax.value_and_grad(lambda p: objective(Weights(p, stats)), has_aux=True)(
-            params
-        )
+        online, params = state.online, state.online.params
+        with_gradient = jax.value_and_grad(lambda params: objective(online._replace(params=params)), has_aux=True)
+        (loss, (extra, metrics)), grads = with_gradient(params)
         norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
         if self.max_grad_norm is not None:
             grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
         changes, optimizer_state = self._optimizer().update(
             grads, state.optimizer, params, self.gauges(spec, tick)["lr"]
         )
-        state = state._replace(online=Weights(optax.apply_updates(params, changes), stats), optimizer=optimizer_state)
+        state = state._replace(
+            online=online._replace(params=optax.apply_updates(params, changes)), optimizer=optimizer_state
+        )
         for name in metrics:
             if name in _RESERVED or name.startswith(("eval_", "env/", "agent.", "env.")):
                 raise bad_value("agent.loss", name, "this metric's name is taken by a built-in column. Rename it.")

@@ -2,29 +2,30 @@
 
 from typing import Annotated, Any, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn import loops
-from jaxdqn.agents.base import Agent, AgentState, noise_key_of
+from jaxdqn.agents.base import Agent, AgentState, Lesson, noise_key_of
+from jaxdqn.agents.sequences import Sequences
 from jaxdqn.bootstraps import Bootstrap, Max
 from jaxdqn.errors import bad_value, under
-from jaxdqn.losses import Loss
-from jaxdqn.networks.qfunction import Nets, Weights
-from jaxdqn.replay import Replay, Uniform
-from jaxdqn.settings import Count
-from jaxdqn.spec import Metrics, Spec, Transition
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.replay import Replay, ReplayState, Uniform
+from jaxdqn.settings import AUTOMATIC, Count, OrAuto
+from jaxdqn.spec import Metrics, PyTree, Spec, Transition
 from jaxdqn.targets import HardSync, Target
 
 
 class DQN(Agent, kind="dqn"):
     warmup_steps: Annotated[int, Field(ge=0)] = 1000
+    rollout_steps: OrAuto[Count] = AUTOMATIC
+    """The steps that each environment takes in an iteration: 1, or 4 with a core."""
     updates_per_iteration: Count = 1
     """The gradient updates after every `rollout_steps` steps of the environments."""
-    batch_size: Count = 64
-    """Transitions in each gradient update."""
+    batch_size: OrAuto[Count] = AUTOMATIC
+    """Transitions in each gradient update: 64. With a core it counts sequences: 8."""
     n_step: Annotated[int, Field(ge=1, le=10_000)] = 5
     """The rewards summed before bootstrapping."""
     replay: Replay = Uniform()
@@ -33,28 +34,46 @@ class DQN(Agent, kind="dqn"):
     """Whose value the TD target bootstraps from."""
     target: Target = HardSync()
     """How the target network follows the online one."""
+    sequences: Sequences = Sequences()
+    """How replay is read with a core."""
+
+    def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
+        return {"rollout_steps": 4, "batch_size": 8} if self.has_core else {"rollout_steps": 1, "batch_size": 64}
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
-        needed = max(self.n_step, self.rollout_steps)
-        if self.replay.length(spec) < needed:
-            reason = f"cannot hold {needed} steps of {spec.num_envs} environments (see n_step and rollout_steps)."
+        agent = super().resolve(spec, horizon)
+        spans = {"n_step": agent.n_step, "rollout_steps": agent.rollout_steps}
+        spans |= {"sequences": self.sequences.burn_in + self.sequences.length} if self.has_core else {}
+        if self.replay.length(spec) < (needed := max(spans.values())):
+            reason = f"cannot hold {needed} steps of {spec.num_envs} environments (see {' and '.join(spans)})."
             raise bad_value("replay.capacity", self.replay.capacity, f"{reason} Use {needed * spec.num_envs} or more.")
         with under("replay"):
-            replay = self.replay.resolve(horizon)
-        return super().resolve(spec, horizon).replace(replay=replay)
+            return agent.replace(replay=self.replay.resolve(horizon))
 
     def updates(self) -> int:
         return self.updates_per_iteration
 
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
         state = super().init(spec, key, weights)
-        return state._replace(target=jax.tree.map(jnp.copy, state.online.params), memory=self.replay.init(spec))
+        target, memory = jax.tree.map(jnp.copy, state.online._replace(stats={})), self.replay.init(spec)
+        if self.has_core:
+            memory = memory._replace(carries=self.sequences.init(self.replay.length(spec), state.carry))
+        return state._replace(target=target.params, target_state=target.state, memory=memory)
+
+    def act(
+        self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
+    ) -> tuple[AgentState, jax.Array]:
+        if self.has_core:
+            carries = self.sequences.keep(state.memory.carries, state.carry, tick)
+            state = state._replace(memory=state.memory._replace(carries=carries))
+        return super().act(spec, state, obs, key, tick)
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
+        state = super().observe(spec, state, step, tick)
         return state._replace(memory=self.replay.add(spec, state.memory, self._shaped(step), tick))
 
     def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
-        return state._replace(memory=self.replay.cut(spec, state.memory, tick))
+        return super().cut(spec, state, tick)._replace(memory=self.replay.cut(spec, state.memory, tick))
 
     def learn(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, updates: jax.Array
@@ -68,21 +87,30 @@ class DQN(Agent, kind="dqn"):
         state, sums = loops.summed(update, state, updates + 1 + jnp.arange(count), count)
         return state, {name: total / count for name, total in sums.items()}
 
+    def _lesson(self, spec: Spec, memory: ReplayState, key: jax.Array, tick: jax.Array) -> Lesson:
+        noise_key, wanted = noise_key_of(key), (memory, key, tick, self.batch_size, self.n_step, self.gamma)
+        if not self.has_core:
+            return Lesson(self.replay.sample(spec, *wanted), noise_key, self.bootstrap)
+        batch, history = self.sequences.sample(spec, self.replay, *wanted)
+        return Lesson(batch, noise_key, self.bootstrap, history)
+
     def _update(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, count: jax.Array
     ) -> tuple[AgentState, Metrics]:
-        noise_key = noise_key_of(key)
-        batch = self.replay.sample(spec, state.memory, key, tick, self.batch_size, self.n_step, self.gamma)
+        lesson, before, target = self._lesson(spec, state.memory, key, tick), state.online, state.target_weights
+        state, errors, metrics = self._descend(
+            spec, state, tick, lambda online: self._objective(spec, lesson, online, target, tick)
+        )
+        state = self._with_statistics(spec, state, lesson, before)
 
-        def objective(online: Weights) -> tuple[jax.Array, Any]:
-            assert isinstance(self.loss, Loss), "call resolve() first"
-            target = online._replace(params=state.target)
-            nets = Nets(self.q_function(spec), online, target, noise_key, self.bootstrap, self.gauges(spec, tick))
-            loss, priority, metrics = self.loss(nets, batch)
-            message = "a loss must return (loss [batch], priority [batch], metrics)"
-            chex.assert_shape([loss, priority], (self.batch_size,), custom_message=message)
-            return jnp.mean(batch.weight * loss), (priority, metrics)
+        priority = self.sequences.priorities(lesson.batch, jnp.abs(errors)) if self.has_core else jnp.abs(errors)
+        memory = self.replay.reprioritize(state.memory, lesson.batch.position, priority)
+        return self._followed(state, count)._replace(memory=memory), metrics
 
-        state, priority, metrics = self._descend(spec, state, tick, objective)
-        memory = self.replay.reprioritize(state.memory, batch.position, jnp.abs(priority))
-        return state._replace(target=self.target(state.online.params, state.target, count), memory=memory), metrics
+    def _followed(self, state: AgentState, count: jax.Array) -> AgentState:
+        """The target network's running statistics move as its parameters do."""
+        online = state.online
+        if online.state:
+            moved = self.target(online.state, state.target_state, count)
+            state = state._replace(target_state=jax.tree.map(lambda x, like: x.astype(like.dtype), moved, online.state))
+        return state._replace(target=self.target(online.params, state.target, count))

@@ -1,32 +1,38 @@
 """PQN (Gallici et al. 2025): Q(λ) on fresh rollouts, with no replay and no target network. T is their length."""
 
+import math
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxdqn import loops
-from jaxdqn.agents.base import Agent, AgentState
+from jaxdqn.agents.base import Agent, AgentState, Lesson, noise_key_of
 from jaxdqn.agents.bundles import Bundle
+from jaxdqn.agents.histories import History, latest
+from jaxdqn.bootstraps import Backup
 from jaxdqn.errors import bad_value
-from jaxdqn.losses import Pointwise
 from jaxdqn.networks.heads import Prediction, Scalar, pick
 from jaxdqn.networks.kernels import fence
+from jaxdqn.networks.nets import Nets
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.networks.recurrent import Carry, Seen
 from jaxdqn.replay.storage import overwrite, take
-from jaxdqn.settings import Count, Fraction, Positive
-from jaxdqn.spec import Metrics, PyTree, Spec, Transition
+from jaxdqn.settings import AUTOMATIC, Count, Fraction, OrAuto, Positive
+from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition, merge_leading, where
 
 
 class Rollout(NamedTuple):
     steps: Transition  # [T, N, ...]
     values: jax.Array  # [T, N] max Q of `steps.obs`, kept from acting
+    carries: PyTree = ()  # [T, N, ...] as they were before each step
 
 
 class _Minibatch(NamedTuple):
     position: jax.Array  # [B] in the flattened rollout
     action: jax.Array  # [B]
     target: jax.Array  # [B]
+    number: jax.Array  # [] within the iteration
 
 
 def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda_: Any) -> jax.Array:
@@ -51,6 +57,10 @@ def _rows(x: jax.Array, position: jax.Array) -> jax.Array:
     return fence(take(x.reshape(len(x), -1), position)).reshape(-1, *x.shape[1:])
 
 
+def _as_it_stands(nets: Nets, batch: Batch) -> Backup:
+    return Backup(batch.reward, None, None)
+
+
 class PQN(Agent, kind="pqn"):
     lr: Positive = 1e-3
     optimizer: Any = "radam"
@@ -60,24 +70,25 @@ class PQN(Agent, kind="pqn"):
     """λ of the Q(λ) returns."""
     epochs: Count = 4
     """The passes over each rollout."""
-    minibatches: Count = 4
-    """The gradient updates in each pass."""
+    minibatches: OrAuto[Count] = AUTOMATIC
+    """The gradient updates in each pass: 4, or fewer if that does not divide. With a core, of whole environments."""
+
+    def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
+        return {"minibatches": math.gcd(4, self._shuffled(spec))}
+
+    def _shuffled(self, spec: Spec) -> int:
+        """The things that minibatches are dealt: single steps, or each environment's whole rollout."""
+        return spec.num_envs * (1 if self.has_core else self.rollout_steps)
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         if not isinstance(self.head, Scalar):
             raise bad_value("head", self.head.kind, "PQN's λ-returns are scalar. Use 'scalar', or the 'dqn' agent.")
         if self.head.noisy:
             raise bad_value("head.noisy", True, "PQN reuses its acting values as targets, so they must be noise-free.")
-        size = spec.num_envs * self.rollout_steps
-        if size % self.minibatches:
-            raise bad_value("minibatches", self.minibatches, f"must divide num_envs × rollout_steps, which is {size}.")
         agent = super().resolve(spec, horizon)
-        if not isinstance(agent.loss, Pointwise):
-            raise bad_value(
-                "loss",
-                getattr(agent.loss, "kind", None),
-                "PQN makes its own targets. Use 'squared', 'huber', or a subclass of losses.Pointwise.",
-            )
+        if (size := agent._shuffled(spec)) % agent.minibatches:
+            what = "num_envs, with a core" if self.has_core else "num_envs × rollout_steps"
+            raise bad_value("minibatches", self.minibatches, f"must divide {what}, which is {size}.")
         return agent
 
     def updates(self) -> int:
@@ -87,7 +98,9 @@ class PQN(Agent, kind="pqn"):
         shape = self.rollout_steps, spec.num_envs
         action, number, flag = (jnp.zeros(shape, dtype) for dtype in (jnp.int32, jnp.float32, bool))
         steps = Transition(spec.zeros(*shape), action, number, flag, flag, spec.zeros(*shape))
-        return super().init(spec, key, weights)._replace(memory=Rollout(steps, number))
+        state = super().init(spec, key, weights)
+        carries = jax.tree.map(lambda x: jnp.zeros((self.rollout_steps, *x.shape), x.dtype), state.carry)
+        return state._replace(memory=Rollout(steps, number, carries))
 
     def _write(self, buffer: PyTree, row: PyTree, tick: jax.Array) -> PyTree:
         index = tick % self.rollout_steps
@@ -96,49 +109,71 @@ class PQN(Agent, kind="pqn"):
     def act(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array]:
+        carries = self._write(state.memory.carries, state.carry, tick)
         state, action, values = self._explore(spec, state, obs, key, tick)
-        memory = state.memory._replace(values=self._write(state.memory.values, _best(values), tick))
+        memory = state.memory._replace(values=self._write(state.memory.values, _best(values), tick), carries=carries)
         return state._replace(memory=memory), action
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
+        state = super().observe(spec, state, step, tick)
         steps = self._write(state.memory.steps, self._shaped(step), tick)
         return state._replace(memory=state.memory._replace(steps=steps))
 
     def next_values(self, spec: Spec, state: AgentState) -> jax.Array:
         """[T, N] max Q of each successor. Acting gave all but those of the last step and of time limits."""
-        steps, values = state.memory
-        count = min(-(-self.rollout_steps // spec.time_limit) + 1, self.rollout_steps)
-        missing = steps.truncated.at[-1].set(True)
-        times = self.rollout_steps - 1 - jnp.argsort(~missing[::-1], axis=0, stable=True)[:count]  # [count, N]
+        rollout, steps = state.memory, state.memory.steps
+        times = latest(steps.truncated.at[-1].set(True), spec.time_limit)  # [count, N]
         at = times, jnp.arange(spec.num_envs)
-        obs = jax.tree.map(lambda x: x[at].reshape(-1, *x.shape[2:]), steps.next_obs)
-        fresh = _best(self.q_function(spec)(state.online, obs)).reshape(times.shape)
-        return jnp.roll(values, -1, axis=0).at[at].set(fresh, unique_indices=True)
+        carry: PyTree = ()
+        if self.has_core:
+            later = jax.tree.map(lambda x: x[jnp.minimum(times + 1, len(x) - 1), at[1]], rollout.carries.state)
+            newest = jax.tree.map(lambda x: x[None], state.carry.state)
+            carry = Carry(where(times == self.rollout_steps - 1, newest, later), steps.action[at], steps.reward[at])
+        carry, obs = merge_leading((carry, jax.tree.map(lambda x: x[at], steps.next_obs)))
+        fresh = _best(self.q_function(spec).step(state.online, carry, obs)[1]).reshape(times.shape)
+        return jnp.roll(rollout.values, -1, axis=0).at[at].set(fresh, unique_indices=True)
+
+    def _deal(self, spec: Spec, key: jax.Array) -> jax.Array:
+        """[updates, B] positions in the flattened rollout. With a core, those of a minibatch are in order of time."""
+        # One sort where `permutation` makes two. A rare tie only leaves two samples side by side.
+        order = jnp.argsort(jax.random.bits(key, (self.epochs, self._shuffled(spec)))).reshape(self.updates(), -1)
+        if not self.has_core:
+            return order
+        return (jnp.arange(self.rollout_steps)[:, None] * spec.num_envs + order[:, None]).reshape(len(order), -1)
+
+    def _lesson(self, rollout: Rollout, flat: Transition, dealt: _Minibatch, key: jax.Array) -> Lesson:
+        """A loss finds the λ-return in `reward`, with a `discount` of 0."""
+        obs, next_obs = jax.tree.map(lambda x: _rows(x, dealt.position), (flat.obs, flat.next_obs))
+        zeros = jnp.zeros_like(dealt.target)
+        batch = Batch(obs, dealt.action, dealt.target, zeros, next_obs, zeros + 1, dealt.position)
+        lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _as_it_stands)
+        if not self.has_core:
+            return lesson
+        length, carries = self.rollout_steps, rollout.carries
+        envs = dealt.position[: len(zeros) // length]
+        in_time = jax.tree.map(lambda x: x.reshape(length, -1, *x.shape[1:]), obs)
+        seen = Seen(in_time, carries.action[:, envs], carries.reward[:, envs])
+        return lesson._replace(history=History(jax.tree.map(lambda x: x[0, envs], carries.state), seen, 0, length))
 
     def learn(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, updates: jax.Array
     ) -> tuple[AgentState, Metrics]:
-        steps, loss = state.memory.steps, self.loss
-        assert isinstance(loss, Pointwise), "call resolve() first"
-        targets = lambda_returns(steps, self.next_values(spec, state), self.gamma, self.trace_decay)
-        obs, actions, targets = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), (steps.obs, steps.action, targets))
-        bundle = Bundle(state.online.params, self._optimizer())
+        rollout, count, noise_key = state.memory, self.updates(), noise_key_of(key)
+        targets = lambda_returns(rollout.steps, self.next_values(spec, state), self.gamma, self.trace_decay)
+        flat, bundle = merge_leading(rollout.steps), Bundle(state.online.params, self._optimizer())
 
-        def update(state: AgentState, batch: _Minibatch) -> tuple[AgentState, Metrics]:
-            seen = jax.tree.map(lambda x: _rows(x, batch.position), obs)
+        def opened(tied: Weights) -> Weights:
+            return tied._replace(params=bundle.opened(tied.params))
 
-            def objective(online: Weights) -> tuple[jax.Array, Any]:
-                weights = online._replace(params=bundle.opened(online.params))
-                q = pick(self.q_function(spec)(weights, seen).q, batch.action)
-                error = batch.target - q
-                return jnp.mean(loss.of_error(error)), (None, {"q_mean": q, "td_error": jnp.abs(error)})
+        def update(state: AgentState, dealt: _Minibatch) -> tuple[AgentState, Metrics]:
+            lesson, before = self._lesson(rollout, flat, dealt, noise_key), opened(state.online)
+            state, _, metrics = self._descend(
+                spec, state, tick, lambda online: self._objective(spec, lesson, opened(online), before, tick)
+            )
+            return self._with_statistics(spec, state, lesson, before), metrics
 
-            state, _, metrics = self._descend(spec, state, tick, objective)
-            return state, metrics
-
-        # One sort where `permutation` makes two. A rare tie only leaves two samples side by side.
-        count = self.updates()
-        order = jnp.argsort(jax.random.bits(key, (self.epochs, targets.size))).reshape(count, -1)
-        batches = _Minibatch(order, take(actions, order), take(targets, order))
-        learned, sums = loops.summed(update, bundle.tie(state._replace(memory=None)), batches, count)
-        return bundle.untie(learned)._replace(memory=state.memory), {name: x / count for name, x in sums.items()}
+        order = self._deal(spec, key)
+        batches = _Minibatch(order, take(flat.action, order), take(targets.ravel(), order), jnp.arange(count))
+        learned, sums = loops.summed(update, bundle.tie(state._replace(memory=None, carry=())), batches, count)
+        learned = bundle.untie(learned)._replace(memory=rollout, carry=state.carry)
+        return learned, {name: total / count for name, total in sums.items()}

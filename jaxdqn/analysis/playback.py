@@ -54,8 +54,8 @@ def _check(epsilon: float, overrides: Overrides, *eval_keys: str) -> None:
 def _play_episodes(
     env: Env, q_function: QFunction, settings: Evaluation, epsilon: float, weights: Weights, key: jax.Array
 ) -> Episodes:
-    predict = functools.partial(q_function, weights)
-    return evaluate(env.build(settings.episodes), predict, key, settings.max_steps, epsilon, env.source().is_outside)
+    envs, is_outside = env.build(settings.episodes), env.source().is_outside
+    return evaluate(envs, q_function, weights, key, settings.max_steps, epsilon, is_outside)
 
 
 def score(
@@ -124,16 +124,18 @@ def play(
     env = settings.build(1, filming=True)
 
     @jax.jit
-    def step(key: jax.Array, state: Any, obs: Any) -> Any:
+    def step(key: jax.Array, state: Any, obs: Any, carry: Any) -> Any:
         act_key, env_key = jax.random.split(key)
-        action = epsilon_greedy(act_key, policy.q_function(policy.weights, obs), epsilon)
-        return env.step(env_key, state, action.astype(np.int32))
+        carry, values = policy.q_function.step(policy.weights, carry, obs)
+        action = epsilon_greedy(act_key, values, epsilon).astype(np.int32)
+        state, result = env.step(env_key, state, action)
+        return state, result, policy.q_function.after(carry, action, result.reward, result.done)
 
     keys = jax.random.split(jax.random.key(seed))
     state, obs = jax.jit(env.reset)(keys[0])
-    states, seen, total = [state], [obs], 0.0
+    states, seen, total, carry = [state], [obs], 0.0, policy.start(1)
     for time in range(max_steps):
-        state, result = step(jax.random.fold_in(keys[1], time), state, obs)
+        state, result, carry = step(jax.random.fold_in(keys[1], time), state, obs, carry)
         obs, total = result.obs, total + result.reward.item()
         states.append(state)
         seen.append(result.final_obs)

@@ -16,6 +16,7 @@ import numpy as np
 from jaxdqn.agents import DQN, Agent
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.naming import is_reference, is_unnamed, lookup
+from jaxdqn.networks.cores import Cell, Core
 from jaxdqn.networks.heads import Head
 from jaxdqn.networks.qfunction import QFunction
 from jaxdqn.networks.torsos import Custom, Network
@@ -27,8 +28,13 @@ from jaxdqn.store.policies import SavedPolicy
 
 Overrides = Mapping[str, Any] | None
 
-_DECIDING = ("agent.network", "agent.head")
-_FAMILIES: dict[str, type[Part]] = {"agent.kind": Agent, "agent.network.kind": Network, "agent.head.kind": Head}
+_DECIDING = ("agent.network", "agent.core", "agent.head")
+_FAMILIES: dict[str, type[Part]] = {
+    "agent.kind": Agent,
+    "agent.network.kind": Network,
+    "agent.core.kind": Core,
+    "agent.head.kind": Head,
+}
 
 
 def _is_users(key: str, saved: Any) -> bool:
@@ -78,14 +84,15 @@ def _agent(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Agent:
     needed = {
         name: value
         for name, value in settings.items()
-        if name in ("kind", "network", "head")
+        if name in ("kind", "network", "core", "head")
         or not (name in ("loss", "optimizer") or any(map(is_unnamed, flatten({name: value}).values())))
     }
     with under("agent"):
         agent = _agent_class(needed.pop("kind", DQN)).of(needed)
-        if isinstance(agent.network, Custom):
-            with under("network"):
-                lookup(agent.network.module)
+        for name, part in (("network", agent.network), ("core", agent.core)):
+            if isinstance(part, Custom | Cell):
+                with under(name):
+                    lookup(part.module)
     return agent
 
 
@@ -132,7 +139,7 @@ def _is_edited(saved: SavedPolicy, q_function: QFunction) -> bool:
         if isinstance(q_function.network, Custom) and len(saved.spec.leaves) == 1:
             spec = dataclasses.replace(saved.spec, structure=jax.tree.structure(0))
             fresh = jax.eval_shape(dataclasses.replace(q_function, spec=spec).init, jax.random.key(0))
-            return jax.tree.map(lambda x: x.shape, fresh) != jax.tree.map(np.shape, saved.weights.params)
+            return jax.tree.map(lambda x: x.shape, fresh.params) != jax.tree.map(np.shape, saved.weights.params)
     except flax.errors.FlaxError:  # it asks for weights that the policy does not have
         return True
     except (AttributeError, TypeError, KeyError):  # it needs the environment's own class of observations
@@ -158,7 +165,7 @@ def load_policy(
 ) -> Policy:
     """The final policy of a run.
 
-    A network, head or agent named as `package.module:name` is imported. One that had no name must be passed
+    A network, core, head or agent named as `package.module:name` is imported. One that had no name must be passed
     again, as in `overrides={"agent.network": MyNet()}`. It is refused unless it computes what it did in training.
     """
     for key in flatten(nest(overrides or {})):

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from jaxdqn.agents import Agent
-from jaxdqn.naming import is_reference
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.policy import Probe, probe_observations
 from jaxdqn.request.request import Run
@@ -19,11 +18,12 @@ from jaxdqn.store.directory import writing
 def save_policy(path: Path, run: Run, program: Program, weights: Weights) -> None:
     agent, spec = run.settings.agent, program.loop.spec
     has_own_function = type(agent).q_function is not Agent.q_function
-    table = to_table(agent if has_own_function else {k: getattr(agent, k) for k in ("network", "head", "reward_scale")})
-    parts = (agent.network, agent.head)
-    is_ours = all(type(part).__module__.startswith("jaxdqn.") for part in parts)
+    deciding = ("network", "head", "reward_scale", *(("core", "reward_clip") if agent.has_core else ()))
+    table = to_table(agent if has_own_function else {name: getattr(agent, name) for name in deciding})
+    parts = (agent.network, agent.core, agent.head)
+    is_ours = all(type(part).__module__.startswith("jaxdqn.") and not hasattr(part, "module") for part in parts)
     probe = None
-    if has_own_function or not is_ours or is_reference(table["network"].get("module")):
+    if has_own_function or not is_ours:
         observations = probe_observations(spec, weights)
         q = np.asarray(program.probe(run.settings, weights, observations))
         probe = Probe(observations, q, jax.default_backend())

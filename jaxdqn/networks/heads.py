@@ -1,6 +1,6 @@
 """Heads: from features to Q-values or to return distributions. M is the number of atoms or quantiles."""
 
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -9,10 +9,9 @@ from pydantic import Field
 
 from jaxdqn.errors import bad_value
 from jaxdqn.networks.kernels import best_action, dot, fence, over_actions
-from jaxdqn.networks.torsos import Network
+from jaxdqn.networks.passes import Pass
+from jaxdqn.networks.rescaling import squash, unsquash
 from jaxdqn.settings import Automatic, Count, Part, Positive, Widths
-
-Role = Literal["act", "online", "target", "eval"]
 
 
 def pick(values: jax.Array, action: jax.Array) -> jax.Array:
@@ -28,6 +27,21 @@ class Prediction(NamedTuple):
     support: Any = None  # [M]
     quantiles: Any = None  # [B, A, M] quantile heads
     taus: Any = None  # [B, M]
+    is_rescaled: Any = None  # not None under value rescaling. The fields above are still plain values
+
+    def squashed(self, values: jax.Array) -> jax.Array:
+        """`values` in the space where errors are measured."""
+        return values if self.is_rescaled is None else squash(values)
+
+    def unsquashed(self) -> "Prediction":
+        """Takes a head's outputs for rescaled values, and its support's ends for plain ones."""
+        values = self._replace(is_rescaled=True)
+        if self.logits is not None:
+            support = unsquash(jnp.linspace(squash(self.support[0]), squash(self.support[-1]), len(self.support)))
+            return values._replace(q=jnp.sum(jax.nn.softmax(self.logits) * support, axis=-1), support=support)
+        if self.quantiles is not None:
+            return values._replace(q=unsquash(self.quantiles).mean(-1), quantiles=unsquash(self.quantiles))
+        return values._replace(q=unsquash(self.q))
 
     def greedy(self) -> jax.Array:
         """[B] the best legal action."""
@@ -40,16 +54,6 @@ class Prediction(NamedTuple):
     def _legal(self, values: jax.Array) -> jax.Array:
         # Finite, since a terminal state may have no legal action at all.
         return values if self.mask is None else jnp.where(self.mask, values, -1e30)
-
-
-class Pass(NamedTuple):
-    """What one forward pass is for."""
-
-    network: Network
-    num_actions: int
-    reward_scale: Any
-    role: Role
-    key: Any  # None in evaluation, which draws nothing
 
 
 class NoisyDense(nn.Module):
@@ -89,6 +93,8 @@ class Head(Part):
     """Make the head's layers noisy. The noise is off in evaluation."""
     noise_sigma: Positive = 0.5
     """σ₀, the initial scale of that noise."""
+    value_rescaling: bool = False
+    """Learn a signed square root of the values, as R2D2 does. Q-values are reported without it."""
 
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         """Called inside a compact Linen module, with features [B, F]."""

@@ -1,8 +1,7 @@
 """A torso and a head, joined into one function of raw observations."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
@@ -10,11 +9,13 @@ import flax.linen as nn
 import jax
 
 from jaxdqn.errors import InputError
-from jaxdqn.networks import inputs
-from jaxdqn.networks.heads import Head, Pass, Prediction, Role
+from jaxdqn.networks import foreign, inputs
+from jaxdqn.networks.heads import Head, Prediction
+from jaxdqn.networks.layers import BatchRenorm
+from jaxdqn.networks.passes import Pass, Role
 from jaxdqn.networks.torsos import Network
 from jaxdqn.precision import in_32_bits
-from jaxdqn.spec import Metrics, PyTree, Spec
+from jaxdqn.spec import PyTree, Spec
 
 
 class Weights(NamedTuple):
@@ -22,70 +23,94 @@ class Weights(NamedTuple):
 
     params: PyTree
     stats: inputs.Stats
+    state: dict[str, PyTree] = {}  # Flax's other collections, such as "batch_stats"
 
 
-class _Scope(nn.Module):
+class Scope(nn.Module):
     """Gives a part somewhere to create Linen layers."""
 
     @nn.compact
-    def __call__(self, part: Callable[..., Any], *arguments: Any) -> Any:
-        return part(*arguments)
+    def __call__(self, part: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        return part(*arguments, **options)
 
 
 @dataclasses.dataclass(frozen=True)
 class QFunction:
+    """To act along episodes, `start` a carry, and then alternate `step` and `after`. Without a core it is empty."""
+
     spec: Spec
     network: Network
     head: Head
     reward_scale: Any = 1.0
 
-    def _forward(self, x: PyTree, role: Role, key: jax.Array | None) -> Prediction:
-        features = _Scope(name="torso")(self.network, x)
-        rows, actions = len(jax.tree.leaves(x)[0]), self.spec.num_actions
+    def _pass(self, role: Role, key: jax.Array | None) -> Pass:
+        return Pass(self.network, self.spec.num_actions, self.reward_scale, role, key)
+
+    def _features(self, forward: Pass, x: PyTree) -> jax.Array:
+        if self.network.batch_renorm:
+            x = Scope(name="inputs")(jax.tree.map, lambda leaf: BatchRenorm()(leaf), x)
+        features = Scope(name="torso")(self.network, x, **forward.arguments_for(self.network))
+        rows = len(jax.tree.leaves(x)[0])
         chex.assert_shape(features, (rows, None), custom_message="a network must return features [batch, F]")
-        values = _Scope(name="head")(self.head, features, Pass(self.network, actions, self.reward_scale, role, key))
-        chex.assert_shape(values.q, (rows, actions), custom_message="a head must return q [batch, actions]")
-        return values
+        return features
+
+    def _values(self, forward: Pass, features: jax.Array) -> Prediction:
+        values, shape = Scope(name="head")(self.head, features, forward), (len(features), self.spec.num_actions)
+        chex.assert_shape(values.q, shape, custom_message="a head must return q [batch, actions]")
+        return values.unsquashed() if self.head.value_rescaling else values
+
+    def _forward(self, forward: Pass, x: PyTree) -> Prediction:
+        return self._values(forward, self._features(forward, x))
+
+    def _apply(self, weights: Weights, forward: Pass, part: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
+        """What `part` gives, and the state that it leaves."""
+        variables, keys = {"params": weights.params, **weights.state}, foreign.streams(forward.key)
+        with forward.switching_layers():
+            return Scope().apply(variables, part, forward, *arguments, rngs=keys, mutable=list(weights.state))
+
+    def _masked(self, values: Prediction, obs: PyTree) -> Prediction:
+        mask = self.spec.legal(obs)
+        return values if mask is None else values._replace(mask=mask)
 
     @in_32_bits
-    def init(self, key: jax.Array) -> PyTree:
-        x = inputs.scale(self.spec, {}, self.spec.zeros(1))
-        variables = _Scope().init(key, self._forward, x, "eval", None)
-        if extra := sorted(variables.keys() - {"params"}):
-            raise InputError(f"has state besides its parameters ({extra}), which is not supported.", "agent.network")
-        return nn.unbox(variables["params"])
+    def init(self, key: jax.Array) -> Weights:
+        """Fresh weights, with inputs that are not normalised."""
+        x, forward = inputs.scale(self.spec, {}, self.spec.zeros(1)), self._pass("eval", None)
+        with forward.switching_layers():
+            state = dict(nn.unbox(Scope().init(foreign.streams(key), self._forward, forward, x)))
+        return Weights(state.pop("params"), {}, state)
 
     @in_32_bits
     def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
         """Values, in scaled reward units, of raw observations [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
-        values: Any = _Scope().apply({"params": weights.params}, self._forward, x, role, key)
-        mask = self.spec.legal(obs)
-        return values if mask is None else values._replace(mask=mask)
+        return self._masked(self._apply(weights, self._pass(role, key), self._forward, x)[0], obs)
 
+    def _stateful(self, forward: Pass, x: PyTree) -> Any:
+        return self._forward(forward, x)
 
-@dataclasses.dataclass(frozen=True)
-class Nets:
-    """What a loss works with. Each call draws its own noise and quantile levels."""
+    def updated_state(self, weights: Weights, obs: PyTree, key: jax.Array) -> dict[str, PyTree]:
+        """The running statistics, after a learning pass over `obs` [B, ...]."""
+        if not weights.state:
+            return weights.state
+        x = inputs.scale(self.spec, weights.stats, obs)
+        state = dict(nn.unbox(self._apply(weights, self._pass("online", key), self._stateful, x)[1]))
+        if len(jax.tree.leaves(state)) != len(jax.tree.leaves(weights.state)):
+            raise InputError(
+                f"has state that grows with every call ({sorted(state)}), as `sow`'s does.", "agent.network"
+            )
+        return state
 
-    q_function: QFunction
-    online_weights: Weights
-    target_weights: Weights
-    key: jax.Array
-    bootstrap: Callable[..., Any]  # the agent's, called as `nets.bootstrap(nets, batch)`
-    gauges: Metrics  # the scheduled values now, such as "epsilon"
-    _calls: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    def start(self, rows: int) -> PyTree:
+        """The carry of `rows` episodes that are about to begin."""
+        return ()
 
-    def _call(self, weights: Weights, obs: PyTree, role: Role) -> Prediction:
-        return self.q_function(weights, obs, role, jax.random.fold_in(self.key, next(self._calls)))
+    def step(
+        self, weights: Weights, carry: PyTree, obs: PyTree, role: Role = "eval", key: jax.Array | None = None
+    ) -> tuple[PyTree, Prediction]:
+        """The carry that has seen `obs` [B, ...], and their values."""
+        return carry, self(weights, obs, role, key)
 
-    def online(self, obs: PyTree) -> Prediction:
-        """The network being trained. Gradients flow through this alone."""
-        return self._call(self.online_weights, obs, "online")
-
-    def frozen(self, obs: PyTree) -> Prediction:
-        """The online network, without a gradient."""
-        return self._call(jax.lax.stop_gradient(self.online_weights), obs, "target")
-
-    def target(self, obs: PyTree) -> Prediction:
-        return self._call(self.target_weights, obs, "target")
+    def after(self, carry: PyTree, action: jax.Array, reward: jax.Array, done: jax.Array) -> PyTree:
+        """The carry that knows what came of a step. Each is [B], with the reward as the environment gave it."""
+        return carry

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from jaxdqn.errors import bad_value
 from jaxdqn.naming import lookup
-from jaxdqn.networks import kernels, layers
+from jaxdqn.networks import foreign, kernels, layers
+from jaxdqn.networks.passes import Pass
 from jaxdqn.settings import Count, Part, Positive, Widths
 from jaxdqn.spec import PyTree, Spec
 
@@ -21,6 +22,8 @@ class Network(Part):
 
     layer_norm: bool = True
     """LayerNorm before each ReLU."""
+    batch_renorm: bool = False
+    """Batch renormalisation of each input, or of each channel of an image, as in PQN."""
     init_std: Positive | None = None
     """Draw weights from a normal of this σ, truncated at 2σ. `none` is LeCun normal."""
     init_bias: float = 0.0
@@ -31,7 +34,10 @@ class Network(Part):
     """The type that hidden layers compute in. Parameters, outputs and the loss stay float32."""
 
     def __call__(self, obs: PyTree) -> jax.Array:
-        """Features [B, F] of scaled float observations [B, ...]."""
+        """Features [B, F] of scaled float observations [B, ...].
+
+        It may also take `forward`, a `Pass` with the role and a key, or a flag such as `train`.
+        """
         raise NotImplementedError
 
     def _options(self) -> dict[str, Any]:
@@ -111,17 +117,9 @@ class Custom(Network, kind="custom"):
     module: Any
     """A Linen module, an NNX class taking `rngs`, a function that returns a Linen module, or the name of one."""
 
-    def __call__(self, obs: PyTree) -> jax.Array:
-        module = lookup(self.module)
-        if not isinstance(module, nn.Module):
-            from flax import nnx
-
-            if isinstance(module, nnx.Module) or not callable(module):
-                reason = "pass a Linen module, or an NNX class (not an instance: each seed needs its own weights)."
-                raise bad_value("agent.network", type(module).__name__, reason)
-            is_nnx = isinstance(module, type) and issubclass(module, nnx.Module)
-            module = nnx.bridge.to_linen(module) if is_nnx else module()
-        return (_Adopt(module) if module.scope is None else module)(obs)
+    def __call__(self, obs: PyTree, forward: Pass) -> jax.Array:  # type: ignore[override]
+        module = foreign.as_linen(lookup(self.module), "agent.network")
+        return _Adopt(module)(obs, forward) if module.scope is None else foreign.call(module, forward, obs)
 
 
 class _Adopt(nn.Module):
@@ -129,8 +127,8 @@ class _Adopt(nn.Module):
 
     module: nn.Module
 
-    def __call__(self, obs: PyTree) -> jax.Array:
-        return self.module(obs)
+    def __call__(self, obs: PyTree, forward: Pass) -> jax.Array:
+        return foreign.call(self.module, forward, obs)
 
 
 def default_network(spec: Spec) -> Network:

@@ -23,6 +23,13 @@ class ReplayState(NamedTuple):
     rows: jax.Array  # [length·N, 2 + the store's width] uint32
     store: Any
     priorities: Any = None
+    carries: Any = None  # a recurrent agent's, from the start of each sequence
+
+
+class Read(NamedTuple):
+    batch: Batch
+    later: jax.Array  # [B] the steps that each return covers after its first
+    truncated: jax.Array  # [B] whether a time limit or a resumption ended the last of them
 
 
 class Replay(Part):
@@ -80,7 +87,20 @@ class Replay(Part):
     ) -> Batch:
         """`size` transitions, once `ticks` steps are written. Each stops at an episode's end or the write head."""
         position, weight = self.draw(spec, state, key, ticks, size)
-        length, store = self.length(spec), self._store(spec)
+        return self.read(spec, state, position, weight, ticks, n_step, gamma).batch
+
+    def read(
+        self,
+        spec: Spec,
+        state: ReplayState,
+        position: jax.Array,
+        weight: jax.Array,
+        ticks: jax.Array,
+        n_step: int,
+        gamma: Any,
+    ) -> Read:
+        """The transitions that begin at `position` [B]."""
+        length, store, size = self.length(spec), self._store(spec), len(position)
         slot, env = jnp.divmod(position, spec.num_envs)
         later = (ticks - 1 - slot) % length  # the steps written after this one
 
@@ -102,10 +122,11 @@ class Replay(Part):
             flags = last[:, 1]
 
         tick = ticks - 1 - later
-        is_final = (flags & _TRUNCATED != 0) | (taken == later)
+        truncated = flags & _TRUNCATED != 0
+        is_final = truncated | (taken == later)
         terminated = flags & _TERMINATED != 0
         next_obs, intact = store.next_obs(state.store, Located(tick + taken, env, last[:, 2:]), is_final, terminated)
-        return Batch(
+        batch = Batch(
             obs=store.obs(state.store, Located(tick, env, first[:, 2:])),
             action=(first[:, 1] >> 2).astype(jnp.int32),
             reward=reward,
@@ -114,6 +135,7 @@ class Replay(Part):
             weight=jnp.where(intact, weight, 0),
             position=position,
         )
+        return Read(batch, taken, truncated)
 
 
 class Uniform(Replay, kind="uniform"):

@@ -18,7 +18,7 @@ from jaxdqn.spec import Leaf, PyTree, Spec, Transition, stack_frames, where
 _INLINE_WORDS = 32
 
 
-def take(array: jax.Array, index: jax.Array) -> jax.Array:
+def take(array: jax.Array, index: jax.Array | tuple[jax.Array, ...]) -> jax.Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -18,13 +18,36 @@ FORMAT = 2
 IMPORTED = 0
 """The journal that holds the rows read from a metrics.csv, which was format 1's only record of them."""
 
-ADDED_SETTINGS = {"env.encoding": "auto", "agent.network.init_output": 1.0}
+ADDED_SETTINGS = {
+    "env.encoding": "auto",
+    "agent.network.init_output": 1.0,
+    "agent.network.batch_renorm": False,
+    "agent.core.kind": "none",
+    "agent.head.value_rescaling": False,
+    "agent.sequences.length": 32,
+    "agent.sequences.burn_in": 8,
+    "agent.sequences.priority_mix": 0.9,
+}
 """Since format 1, with their defaults. At those they are no part of a directory's name, so older names still hold."""
+
+_NOW_AUTOMATIC = {"agent.batch_size": 64, "agent.rollout_steps": 1, "agent.minibatches": 4}
+"""With the defaults that they had, which a directory's name still goes by."""
 
 RENAMED_ARRAYS: dict[str, str] = {}
 """A checkpoint's arrays are named by their fields' path. After renaming a field, map its old path to the new one."""
 
 _COUNTS = ("run", "step", "updates", "episodes", "eval_cut")
+
+
+def naming(settings: dict[str, Any]) -> dict[str, Any]:
+    """The dotted `settings` as format 1 would have had them, which is what a directory is named after."""
+    former = {key: value for key, value in _NOW_AUTOMATIC.items() if settings.get(key) == "auto"}
+    return {k: v for k, v in (settings | former).items() if k not in ADDED_SETTINGS or ADDED_SETTINGS[k] != v}
+
+
+def with_added(agent: dict[str, Any]) -> dict[str, Any]:
+    """A policy's agent, with the one later setting that changes what weights of the same shapes stand for."""
+    return agent | {"head": {"value_rescaling": False} | agent["head"]}
 
 
 def manifest(data: dict[str, Any]) -> dict[str, Any]:

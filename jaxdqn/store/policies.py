@@ -100,7 +100,7 @@ def _skeleton(paths: Sequence[Sequence[Any]]) -> Any:
 def save(directory: Path, run: int, policy: SavedPolicy) -> None:
     spec, probe = policy.spec, policy.probe
     stats = {name: moments._asdict() for name, moments in policy.weights.stats.items()}
-    tree = {"params": policy.weights.params, "stats": stats}
+    tree = {"params": policy.weights.params, "stats": stats, "state": policy.weights.state}
     if probe:
         tree["probe"] = {"q": probe.q, "observations": {str(i): x for i, x in enumerate(probe.observations)}}
     arrays = traverse_util.flatten_dict(tree)
@@ -154,7 +154,8 @@ def load(directory: Path, manifest: Manifest, run: int) -> SavedPolicy:
             tree = traverse_util.unflatten_dict({tuple(p): file["/".join(map(str, p))] for p in about["arrays"]})
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged ({error}).") from error
-    weights = Weights(tree["params"], {name: Moments(**moments) for name, moments in tree.get("stats", {}).items()})
+    stats = {name: Moments(**moments) for name, moments in tree.get("stats", {}).items()}
+    weights = Weights(tree["params"], stats, tree.get("state", {}))
     probe = None
     if "probe" in tree:
         probe = Probe(list(tree["probe"]["observations"].values()), tree["probe"]["q"], about["probed_on"])

@@ -24,7 +24,7 @@ def test_parameter_counts(preset, size, actions, count):
 
 
 def test_truncated_normal_initialisation_reaches_the_output_layer():
-    params = jax.jit(QFunction(SPEC, MLP(hidden=[500], init_std=0.01, init_bias=0.01), Scalar()).init)(KEY)
+    params = jax.jit(QFunction(SPEC, MLP(hidden=[500], init_std=0.01, init_bias=0.01), Scalar()).init)(KEY).params
     for layer in (params["torso"]["Dense_0"], params["head"]["Dense_0"]):
         assert np.abs(layer["kernel"]).max() <= 0.02
         assert np.std(layer["kernel"]) == pytest.approx(0.0088, rel=0.05)  # σ of a normal cut at ±2σ
@@ -33,7 +33,7 @@ def test_truncated_normal_initialisation_reaches_the_output_layer():
 
 def test_dueling_adds_the_value_to_centred_advantages():
     q_function, x = QFunction(SPEC, MLP(hidden=[]), Scalar(dueling=True)), np.eye(3, dtype=np.float32)
-    params = q_function.init(KEY)
+    params = q_function.init(KEY).params
     advantage, value = (x @ params["head"][name]["kernel"] for name in ("Dense_0", "Dense_1"))
     expected = value + advantage - advantage.mean(1, keepdims=True)
     np.testing.assert_allclose(q_function(Weights(params, {}), x).q, expected, atol=1e-6)
@@ -57,9 +57,7 @@ def test_iqn_embeds_cosines_and_draws_a_count_for_each_role():
     )
     q_function = QFunction(SPEC, MLP(), Implicit(act_samples=5, online_samples=6, target_samples=7))
     for role, count in {"act": 5, "online": 6, "target": 7}.items():
-        values = jax.eval_shape(
-            lambda role=role: q_function(Weights(q_function.init(KEY), {}), SPEC.zeros(2), role, KEY)
-        )
+        values = jax.eval_shape(lambda role=role: q_function(q_function.init(KEY), SPEC.zeros(2), role, KEY))
         assert values.quantiles.shape == (2, 4, count)
 
 

@@ -32,9 +32,14 @@ def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
     return _product(x, w)
 
 
+def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
+    """[K, F], from a product's input [B, K] and the gradient of its output [B, F]."""
+    return lax.platform_dependent(x, g, cpu=cpu.weight_gradient, default=gpu.weight_gradient)
+
+
 def _matmul_backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, w = saved
-    return _product(g, w.T), lax.platform_dependent(x, g, cpu=cpu.weight_gradient, default=gpu.weight_gradient)
+    return _product(g, w.T), weight_gradient(x, g)
 
 
 matmul.defvjp(lambda x, w: (_product(x, w), (x, w)), _matmul_backward)

@@ -1,0 +1,87 @@
+"""What a recurrent network must read to value a batch. T is the length of a sequence, and B the number of sequences."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.errors import InputError
+from jaxdqn.networks.heads import Prediction
+from jaxdqn.networks.passes import Role
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.networks.recurrent import Recurrent, Seen, Unrolled
+from jaxdqn.spec import Batch, PyTree, merge_leading
+
+
+def latest(is_off_path: jax.Array, time_limit: int) -> jax.Array:
+    """[count, B] distinct times, which include each step [T, B] whose successor is not the next step's observation.
+
+    These are the time limits and a sequence's last step, so `time_limit` bounds their count.
+    """
+    length = len(is_off_path)
+    count = min(-(-length // time_limit) + 1, length)
+    return length - 1 - jnp.argsort(~is_off_path[::-1], axis=0, stable=True)[:count]
+
+
+class Successors(NamedTuple):
+    """Times count from the end of the burn-in."""
+
+    last: jax.Array  # [L, B] the step whose successor each target bootstraps from
+    times: jax.Array  # [count, B] the steps whose successors are off the sequence's path
+    seen: Seen  # [count, B, ...] those successors
+
+
+class History(NamedTuple):
+    state: PyTree  # [B, ...] the core's, before the first step
+    seen: Seen  # [T, B, ...]
+    burn_in: int
+    length: int  # L, the steps after the burn-in that are in the batch
+    successors: Successors | None = None
+
+
+def _is_same(a: PyTree, b: PyTree) -> bool:
+    return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
+
+
+@dataclasses.dataclass(frozen=True)
+class WithHistory:
+    """Stands for a Q-function in `Nets`, so that a loss or a bootstrap needs no recurrent form."""
+
+    q_function: Recurrent
+    batch: Batch
+    history: History
+
+    def __call__(self, weights: Weights, obs: PyTree, role: Role, key: jax.Array) -> Prediction:
+        burn_key, path_key, end_key, head_key = jax.random.split(key, 4)
+        successors = self.history.successors
+        if _is_same(obs, self.batch.obs):
+            outputs = self._unroll(weights, self.history.length, role, burn_key, path_key).outputs
+        elif successors and _is_same(obs, self.batch.next_obs):
+            path = self._unroll(weights, len(self.history.seen.last_action), role, burn_key, path_key)
+            outputs = self._successors(weights, path, successors, role, end_key)
+        else:
+            known = "batch.obs and batch.next_obs themselves" if successors else "batch.obs itself"
+            raise InputError(f"with a core, the networks take only {known}, whose history is known.", "agent.loss")
+        return self.q_function.read_out(weights, merge_leading(outputs), obs, role, head_key)
+
+    def _unroll(self, weights: Weights, length: int, role: Role, burn_key: jax.Array, key: jax.Array) -> Unrolled:
+        """Up to `length` steps after the burn-in, which passes no gradient."""
+        state, seen, burn_in = self.history.state, self.history.seen, self.history.burn_in
+        if burn_in:
+            early = jax.tree.map(lambda x: x[:burn_in], seen)
+            burned = self.q_function.unroll(jax.lax.stop_gradient(weights), state, early, "target", burn_key)
+            state = jax.tree.map(lambda x: x[-1], burned.states)
+        later = jax.tree.map(lambda x: x[burn_in : burn_in + length], seen)
+        return self.q_function.unroll(weights, state, later, role, key)
+
+    def _successors(
+        self, weights: Weights, path: Unrolled, wanted: Successors, role: Role, key: jax.Array
+    ) -> jax.Array:
+        """[L, B, W]. One off the path takes a step of its own, from the state that its transition was taken in."""
+        column = jnp.arange(wanted.times.shape[1])
+        states = merge_leading(jax.tree.map(lambda x: x[wanted.times, column], path.states))
+        seen = jax.tree.map(lambda x: x[None], merge_leading(wanted.seen))
+        ends = self.q_function.unroll(weights, states, seen, role, key).outputs.reshape(*wanted.times.shape, -1)
+        following = jnp.roll(path.outputs, -1, axis=0).at[wanted.times, column].set(ends, unique_indices=True)
+        return following[wanted.last, column]

@@ -1,0 +1,106 @@
+"""Replay read as sequences, for a DQN with a core (R2D2; Kapturowski et al. 2019).
+
+Each environment's steps fall into sequences of L, which begin at multiples of L. The carry is stored once for each,
+from where its burn-in begins. A loss sees the L·B steps of B sequences as one flat batch, time first.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from pydantic import Field
+
+from jaxdqn.agents.histories import History, Successors, latest
+from jaxdqn.networks.recurrent import NO_ACTION, Carry, Seen
+from jaxdqn.replay import Replay, ReplayState
+from jaxdqn.replay.storage import overwrite, take
+from jaxdqn.settings import Fraction, Part
+from jaxdqn.spec import Batch, Spec, merge_leading
+
+
+class _Drawn(NamedTuple):
+    number: jax.Array  # [B] counts an environment's sequences from 0
+    env: jax.Array  # [B]
+    weight: jax.Array  # [B]
+
+
+class Sequences(Part):
+    length: Annotated[int, Field(ge=1, le=10_000)] = 32
+    """The steps of a sequence that are learned from. No gradient reaches further back."""
+    burn_in: Annotated[int, Field(ge=0, le=10_000)] = 8
+    """The steps before them, which only bring the stored state up to date."""
+    priority_mix: Fraction = 0.9
+    """η: a sequence's priority is η times its largest error, plus 1 - η times their mean."""
+
+    def init(self, kept_steps: int, carry: Carry) -> Carry:
+        """Room for the carries [slots, N, ...] of a ring of `kept_steps`."""
+        slots = (kept_steps + self.burn_in) // self.length + 2
+        return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), carry)
+
+    def keep(self, stored: Carry, carry: Carry, tick: jax.Array) -> Carry:
+        """Every step writes to the next slot that is due, which needs no branch. The one that is due writes last."""
+        slot = -(-(tick + self.burn_in) // self.length) % len(stored.action)
+        return jax.tree.map(lambda old, new: overwrite(old, new[None], slot), stored, carry)
+
+    def _draw(
+        self, spec: Spec, replay: Replay, memory: ReplayState, key: jax.Array, ticks: jax.Array, size: int
+    ) -> _Drawn:
+        """The sequences that hold the steps that replay draws. One whose start is overwritten gives way to another."""
+        draw_key, spare_key = jax.random.split(key)
+        position, weight = replay.draw(spec, memory, draw_key, ticks, size)
+        slot, env = jnp.divmod(position, spec.num_envs)
+        kept = replay.length(spec)
+        tick = ticks - 1 - (ticks - 1 - slot) % kept
+        oldest = jnp.where(ticks > kept, -(-(ticks - kept + self.burn_in) // self.length) * self.length, 0)
+        spare = jax.random.bits(spare_key, (size,)) % (ticks - oldest).astype(jnp.uint32)
+        return _Drawn(jnp.where(tick < oldest, oldest + spare.astype(jnp.int32), tick) // self.length, env, weight)
+
+    def sample(
+        self,
+        spec: Spec,
+        replay: Replay,
+        memory: ReplayState,
+        key: jax.Array,
+        ticks: jax.Array,
+        size: int,
+        n_step: int,
+        gamma: Any,
+    ) -> tuple[Batch, History]:
+        """The steps of `size` sequences. Those past the write head have weight 0, which the others make up for."""
+        number, env, weight = self._draw(spec, replay, memory, key, ticks, size)
+        length, burn_in, column = self.length, self.burn_in, jnp.arange(size)
+
+        def read(tick: jax.Array, n_step: int = 1, gamma: Any = 1.0) -> Any:
+            """At ticks [T, B], with the nearest written step standing in for one that is not."""
+            position = jnp.clip(tick, 0, ticks - 1) % replay.length(spec) * spec.num_envs + env
+            found = replay.read(spec, memory, position.ravel(), jnp.ones(position.size), ticks, n_step, gamma)
+            return jax.tree.map(lambda x: x.reshape(*tick.shape, *x.shape[1:]), found)
+
+        tick = number * length + jnp.arange(-burn_in, length + n_step - 1)[:, None]
+        steps, _, truncated = read(tick)
+        stored = jax.tree.map(lambda x: take(x, (number % len(x), env)), memory.carries)
+        goes_on = (steps.discount > 0) & ~truncated & (tick >= 0)
+        last_action = jnp.concatenate([stored.action[None], jnp.where(goes_on, steps.action, NO_ACTION)[:-1]])
+        seen = Seen(steps.obs, last_action, jnp.concatenate([stored.reward[None], steps.reward[:-1]]))
+
+        # From here on, times count from the end of the burn-in.
+        tick, truncated = tick[burn_in:], truncated[burn_in:]
+        is_off_path = (truncated | (tick == ticks - 1)).at[-1].set(True) & (tick < ticks)
+        times = latest(is_off_path, spec.time_limit)
+        ends = read(tick[0] + times).batch
+        batch, later, _ = read(tick[:length], n_step, gamma)
+        last = jnp.arange(length)[:, None] + later
+        is_known = (~is_off_path).at[times, column].set(True, unique_indices=True)  # all, but after many resumptions
+        counts = (tick[:length] < ticks) & is_known[last, column] & (batch.weight > 0)
+
+        share = counts * (counts.size / jnp.maximum(counts.sum(), 1))
+        batch = merge_leading(batch._replace(weight=weight * share))
+        successors = Successors(last, times, Seen(ends.next_obs, ends.action, ends.reward))
+        return batch, History(stored.state, seen, burn_in, length, successors)
+
+    def priorities(self, batch: Batch, errors: jax.Array) -> jax.Array:
+        """[L·B] each step gets its sequence's priority."""
+        counts = batch.weight.reshape(self.length, -1) > 0
+        errors = jnp.where(counts, errors.reshape(counts.shape), 0)
+        mean = errors.sum(0) / jnp.maximum(counts.sum(0), 1)
+        return jnp.tile(self.priority_mix * errors.max(0) + (1 - self.priority_mix) * mean, self.length)

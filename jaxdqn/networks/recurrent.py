@@ -1,0 +1,116 @@
+"""A Q-function with a core. T is the length of a sequence, and B the number of sequences."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.errors import InputError
+from jaxdqn.networks import inputs
+from jaxdqn.networks.cores import Core
+from jaxdqn.networks.heads import Prediction
+from jaxdqn.networks.passes import Pass, Role
+from jaxdqn.networks.qfunction import QFunction, Scope, Weights
+from jaxdqn.precision import in_32_bits
+from jaxdqn.spec import PyTree, merge_leading, shaped_reward
+
+NO_ACTION = -1
+"""Stands for the last action at an episode's first step, where it makes the core start afresh."""
+
+
+class Carry(NamedTuple):
+    state: PyTree  # [B, ...] the core's. It is left as it was when an episode ends, for a time limit to bootstrap from
+    action: jax.Array  # [B] int32, the last one taken
+    reward: jax.Array  # [B] what it earned, clipped and scaled
+
+
+class Seen(NamedTuple):
+    """What the network reads at each step. All are [T, B, ...]."""
+
+    obs: PyTree
+    last_action: jax.Array
+    last_reward: jax.Array
+
+
+class Unrolled(NamedTuple):
+    states: PyTree  # [T, B, ...] after each step
+    outputs: jax.Array  # [T, B, W]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recurrent(QFunction):
+    core: Core
+    reward_clip: Any = None
+
+    def _core_inputs(self, forward: Pass, x: PyTree, action: jax.Array, reward: jax.Array) -> jax.Array:
+        """[T, B, F], from scaled observations [T·B, ...]."""
+        parts = [self._features(forward, x).astype(jnp.float32).reshape(*action.shape, -1)]
+        if self.core.sees_action:
+            parts.append(jax.nn.one_hot(action, self.spec.num_actions))
+        if self.core.sees_reward:
+            parts.append(jnp.where(action == NO_ACTION, 0, jnp.sign(reward) * jnp.log1p(jnp.abs(reward)))[..., None])
+        return jnp.concatenate(parts, axis=-1)
+
+    def _unroll(self, forward: Pass, state: PyTree, x: PyTree, action: jax.Array, reward: jax.Array) -> Unrolled:
+        features = self._core_inputs(forward, x, action, reward)
+        state = self.core.initial(*features.shape[1:]) if state is None else state
+        return Unrolled(*Scope(name="core")(self.core, state, features, action == NO_ACTION, forward))
+
+    def _first_steps(self, forward: Pass, x: PyTree) -> Unrolled:
+        shape = 1, len(jax.tree.leaves(x)[0])
+        return self._unroll(forward, None, x, jnp.full(shape, NO_ACTION), jnp.zeros(shape))
+
+    def _forward(self, forward: Pass, x: PyTree) -> Prediction:
+        return self._values(forward, self._first_steps(forward, x).outputs[0])
+
+    def _stateful(self, forward: Pass, x: PyTree) -> Any:
+        return self._features(forward, x)
+
+    def init(self, key: jax.Array) -> Weights:
+        weights = super().init(key)
+        for part in ("core", "head"):
+            if any(part in collection for collection in weights.state.values()):
+                raise InputError("has running statistics. With a core, only the network may.", f"agent.{part}")
+        return weights
+
+    def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
+        raise InputError(
+            "has memory, so an observation alone has no value. Use `start`, `step` and `after`.", "agent.core"
+        )
+
+    @in_32_bits
+    def unroll(self, weights: Weights, state: PyTree, seen: Seen, role: Role, key: jax.Array | None) -> Unrolled:
+        """Along sequences, from the core's `state` [B, ...]."""
+        x = inputs.scale(self.spec, weights.stats, merge_leading(seen.obs))
+        return self._apply(weights, self._pass(role, key), self._unroll, state, x, seen.last_action, seen.last_reward)[
+            0
+        ]
+
+    @in_32_bits
+    def read_out(
+        self, weights: Weights, outputs: jax.Array, obs: PyTree, role: Role, key: jax.Array | None
+    ) -> Prediction:
+        """The values of the core's `outputs` [rows, W], with the mask of their observations."""
+        return self._masked(self._apply(weights, self._pass(role, key), self._values, outputs)[0], obs)
+
+    @in_32_bits
+    def start(self, rows: int) -> Carry:
+        def first_state(key: jax.Array) -> PyTree:
+            x = inputs.scale(self.spec, {}, self.spec.zeros(1))
+            return self._apply(self.init(key), self._pass("eval", None), self._first_steps, x)[0].states
+
+        likes = jax.eval_shape(first_state, jax.random.key(0))
+        state = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[2:]), x.dtype), likes)
+        return Carry(state, jnp.full(rows, NO_ACTION, jnp.int32), jnp.zeros(rows, jnp.float32))
+
+    def step(
+        self, weights: Weights, carry: Carry, obs: PyTree, role: Role = "eval", key: jax.Array | None = None
+    ) -> tuple[Carry, Prediction]:
+        seen = jax.tree.map(lambda x: x[None], Seen(obs, carry.action, carry.reward))
+        state, outputs = jax.tree.map(lambda x: x[0], self.unroll(weights, carry.state, seen, role, key))
+        return carry._replace(state=state), self.read_out(weights, outputs, obs, role, key)
+
+    def after(self, carry: Carry, action: jax.Array, reward: jax.Array, done: jax.Array) -> Carry:
+        reward = shaped_reward(reward, self.reward_clip, self.reward_scale).astype(jnp.float32)
+        return Carry(carry.state, jnp.where(done, NO_ACTION, action).astype(jnp.int32), reward)
