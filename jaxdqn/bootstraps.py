@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
-from jaxdqn.networks.heads import Prediction, pick
 from jaxdqn.networks.nets import Nets
-from jaxdqn.settings import Fraction, Part, Positive
+from jaxdqn.networks.predictions import Prediction, pick
+from jaxdqn.settings import AUTOMATIC, Fraction, OrAuto, Part, Positive, multiple_of
 from jaxdqn.spec import Batch
 
 
@@ -47,17 +47,19 @@ class Double(Bootstrap, kind="double"):
 class Munchausen(Bootstrap, kind="munchausen"):
     """A soft bootstrap, with the scaled log-policy added to the reward (Vieillard et al. 2020, eq. 2)."""
 
-    temperature: Positive = 0.03
-    """τ, in scaled reward units."""
+    temperature: OrAuto[Positive] = AUTOMATIC
+    """τ, in scaled reward units. By default 0.03 units of the network's output."""
     alpha: Fraction = 0.9
     """The weight of the log-policy bonus."""
-    clip: Annotated[float, Field(le=0)] = -1.0
-    """The floor on τ·log π."""
+    clip: OrAuto[Annotated[float, Field(le=0)]] = AUTOMATIC
+    """The floor on τ·log π. By default -1 such unit."""
 
     def __call__(self, nets: Nets, batch: Batch) -> Backup:
-        log_taken = pick(nets.target(batch.obs).log_softmax(self.temperature), batch.action)
-        bonus = self.alpha * jnp.clip(self.temperature * log_taken, self.clip, 0)
+        now = nets.target(batch.obs)
+        temperature = multiple_of(now.one, self.temperature, default=0.03)
+        log_taken = pick(now.log_softmax(temperature), batch.action)
+        bonus = self.alpha * jnp.clip(temperature * log_taken, multiple_of(now.one, self.clip, default=-1.0), 0)
         values = nets.target(batch.next_obs)
-        policy = jnp.exp(values.log_softmax(self.temperature))
-        entropy = self.temperature * jax.scipy.special.entr(policy).sum(-1)
+        policy = jnp.exp(values.log_softmax(temperature))
+        entropy = temperature * jax.scipy.special.entr(policy).sum(-1)
         return Backup(batch.reward + bonus + batch.discount * entropy, policy, values)

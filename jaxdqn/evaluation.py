@@ -1,5 +1,6 @@
 """Scoring a policy on environments of its own."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
@@ -7,28 +8,70 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn import loops
-from jaxdqn.envs import VectorEnv
+from jaxdqn.envs import Env, VectorEnv
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.networks.qfunction import QFunction, Weights
-from jaxdqn.settings import Part, Percent, Steps
-from jaxdqn.spec import PyTree
+from jaxdqn.settings import AUTOMATIC, OrAuto, Part, Percent, Steps
+from jaxdqn.spec import PyTree, merge_leading
+
+FINAL_EPISODES, INTERIM_EPISODES = 100, 20
+"""The most that an automatic evaluation plays."""
+
+UNPLAYED = -1
+
+
+class Episodes(NamedTuple):
+    returns: jax.Array  # [episodes]
+    lengths: jax.Array  # [episodes], or UNPLAYED where an automatic evaluation ran out of steps before it
+    cut: jax.Array  # [episodes] true where the step cap ended it
+
+
+class Rounds(NamedTuple):
+    """An evaluation plays `size` episodes side by side, and does so again while its `budget` of steps allows."""
+
+    size: int
+    budget: float | None = None  # of the final evaluation. None for exactly one round
+
+    def play(self, one_round: Callable[[jax.Array], Episodes], key: jax.Array, is_final: Any) -> Episodes:
+        if self.budget is None:
+            return one_round(key)
+        wanted = jnp.where(is_final, FINAL_EPISODES, INTERIM_EPISODES)
+        budget, most_rounds = self.budget * wanted / FINAL_EPISODES, wanted // self.size
+
+        def goes_on(so_far: tuple[jax.Array, Episodes]) -> jax.Array:
+            count, episodes = so_far
+            spent = self.size * jnp.maximum(episodes.lengths, 0).max(axis=1).sum(dtype=jnp.float32)
+            return (count < most_rounds) & (spent * (count + 1) <= budget * count)  # with one more like the others
+
+        def another(so_far: tuple[jax.Array, Episodes]) -> tuple[jax.Array, Episodes]:
+            count, episodes = so_far
+            played = one_round(jax.random.fold_in(key, count))
+            return count + 1, jax.tree.map(lambda table, row: table.at[count].set(row), episodes, played)
+
+        shape = FINAL_EPISODES // self.size, self.size
+        empty = Episodes(jnp.zeros(shape, jnp.float32), jnp.full(shape, UNPLAYED, jnp.int32), jnp.zeros(shape, bool))
+        return merge_leading(jax.lax.while_loop(goes_on, another, (jnp.int32(0), empty))[1])
 
 
 class Evaluation(Part):
     every_steps: Steps | Percent = "20%"
     """Environment steps between evaluations. There is always one at the end."""
-    episodes: Annotated[int, Field(ge=1, le=100_000)] = 16
-    """Greedy episodes in each evaluation, each in an environment of its own."""
+    episodes: OrAuto[Annotated[int, Field(ge=1, le=100_000)]] = AUTOMATIC
+    """Greedy episodes in an evaluation: 100 at the end and 20 before, or [fewer](reports.md#scores) if long."""
     max_steps: Annotated[int, Field(ge=1, lt=2**31)] = 30_000
     """Episodes are cut off at this length, and `eval_cut` counts those that were."""
     network: Literal["online", "target"] = "online"
     """Which network is evaluated and saved as the policy."""
 
-
-class Episodes(NamedTuple):
-    returns: jax.Array  # [episodes]
-    lengths: jax.Array  # [episodes]
-    cut: jax.Array  # [episodes] true where the step cap ended it
+    def rounds(self, env: Env, horizon: int) -> Rounds:
+        """A round is so small that it fits an interim evaluation's budget even if every episode lasts to its limit."""
+        if self.episodes != AUTOMATIC:
+            return Rounds(self.episodes)
+        source = env.source()
+        budget = max(horizon / 2, 10_000 if source.is_outside else 50_000)
+        longest = min(source.usual_limit(env) or self.max_steps, self.max_steps)
+        fitting = max(budget * INTERIM_EPISODES / FINAL_EPISODES / longest, 1)
+        return Rounds(max(size for size in (1, 2, 4, 5, 10, 20) if size <= fitting), budget)
 
 
 class _Playing(NamedTuple):

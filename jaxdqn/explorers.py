@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxdqn.errors import under
-from jaxdqn.networks.heads import Prediction
+from jaxdqn.networks.predictions import Prediction
 from jaxdqn.schedules import Linear, Schedule
-from jaxdqn.settings import AUTO, Auto, Part, settle
+from jaxdqn.settings import AUTO, AUTOMATIC, Auto, OrAuto, Part, settle
 from jaxdqn.spec import Metrics
 
 
@@ -42,7 +42,7 @@ class Explorer(Part):
 
 class EpsilonGreedy(Explorer, kind="epsilon_greedy"):
     epsilon: Schedule | Auto = AUTO
-    """The chance of a random action. Linear from 1 to 0.05 over 20%; for IQN, to 0.02 over 100,000 steps."""
+    """The chance of a random action. Linear from 1 to 0.01 over 20%; for IQN, to 0.02 over 100,000 steps."""
 
     def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
         return epsilon_greedy(key, values, self.gauges(step)["epsilon"])
@@ -61,16 +61,24 @@ class EpsilonGreedy(Explorer, kind="epsilon_greedy"):
 class Softmax(Explorer, kind="softmax"):
     """Draws actions with probability proportional to exp(Q / temperature)."""
 
-    temperature: Schedule = Linear()
-    """In the environment's reward units."""
+    temperature: Schedule | Auto = AUTO
+    """In the environment's reward units. By default it is `relative`, and linear from 1 to 0.05 over 20%."""
+    relative: OrAuto[bool] = AUTOMATIC
+    """Under an automatic `reward_scale`, measure it in units of the network's output instead."""
 
     def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
-        return jax.random.categorical(key, values.log_softmax(jnp.maximum(self.temperature(step), 1e-8)))
+        temperature = jnp.maximum(self.gauges(step)["temperature"], 1e-8)
+        return jax.random.categorical(
+            key, values.log_softmax(temperature * (values.one if self.relative is True else 1))
+        )
 
     def resolve(self, horizon: int, default_epsilon: Schedule) -> Self:
+        is_unset = isinstance(self.temperature, Auto) and not self.temperature.changes.keys() - {"steps"}
         with under("temperature"):
-            self.temperature.check_range(0)
-        return self.replace(temperature=self.temperature.resolve(horizon))
+            temperature = settle(self.temperature, Linear()).resolve(horizon)
+            temperature.check_range(0)
+        return self.replace(temperature=temperature, relative=is_unset if self.relative == AUTOMATIC else self.relative)
 
     def gauges(self, step: jax.Array) -> Metrics:
+        assert isinstance(self.temperature, Schedule), "call resolve() first, or give a schedule"
         return {"temperature": self.temperature(step)}

@@ -10,10 +10,11 @@ from pydantic import Field
 from jaxdqn.bootstraps import Backup
 from jaxdqn.errors import bad_value
 from jaxdqn.naming import lookup
-from jaxdqn.networks.heads import Categorical, Head, Implicit, Prediction, Quantile, Scalar, pick
+from jaxdqn.networks.heads import Categorical, Head, HLGauss, Implicit, Quantile, Scalar
 from jaxdqn.networks.kernels import over_actions
 from jaxdqn.networks.nets import Nets
-from jaxdqn.settings import Part, Positive
+from jaxdqn.networks.predictions import Prediction, pick
+from jaxdqn.settings import AUTOMATIC, OrAuto, Part, Positive, multiple_of
 from jaxdqn.spec import Batch, Metrics
 
 
@@ -110,21 +111,47 @@ class Squared(Pointwise, kind="squared"):
 
 
 class Huber(Pointwise, kind="huber"):
-    delta: Positive = 1.0
-    """Errors beyond this are penalised linearly."""
+    delta: OrAuto[Positive] = AUTOMATIC
+    """Errors beyond this are penalised linearly. By default one unit of the network's output."""
 
     def of_error(self, error: jax.Array) -> jax.Array:
-        return optax.losses.huber_loss(error, delta=self.delta)
+        return optax.losses.huber_loss(error, delta=multiple_of(1.0, self.delta, default=1.0))
+
+    def compare(
+        self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return self.replace(delta=multiple_of(online.one, self.delta, default=1.0)).of_error(error), jnp.abs(error)
 
 
-class CrossEntropy(TD, kind="cross_entropy"):
-    """C51's loss. The priority is the KL divergence, as in Rainbow."""
-
-    heads = (Categorical,)
-
+class _OfLogits(TD):
     def value_taken(self, online: Prediction, action: jax.Array) -> jax.Array:
         """From that action's logits alone, so that the others' softmax is never computed."""
         return jnp.sum(jax.nn.softmax(pick(online.logits, action)) * online.support, axis=-1)
+
+
+class Histogram(_OfLogits, kind="histogram"):
+    """HL-Gauss's loss: cross-entropy with a normal distribution around the target. The priority is the TD error."""
+
+    heads = (HLGauss,)
+
+    sigma: Positive = 0.75
+    """The width of that distribution, in bins."""
+
+    def compare(
+        self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        centres, target = online.squashed(online.support), online.squashed(td_target(backup, batch.discount))
+        bins = len(centres)
+        place = jnp.clip((target - centres[0]) / (centres[-1] - centres[0]) * (bins - 1) + 0.5, 0, bins)  # in bins
+        below = jax.lax.erf((jnp.arange(bins + 1) - place[:, None]) / (2**0.5 * self.sigma))
+        probs = jax.lax.stop_gradient(jnp.diff(below) / (below[:, -1:] - below[:, :1]))
+        return -jnp.sum(probs * jax.nn.log_softmax(pick(online.logits, batch.action)), axis=-1), jnp.abs(error)
+
+
+class CrossEntropy(_OfLogits, kind="cross_entropy"):
+    """C51's loss. The priority is the KL divergence, as in Rainbow."""
+
+    heads = (Categorical,)
 
     def compare(
         self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
@@ -142,8 +169,8 @@ class QuantileHuber(TD, kind="quantile_huber"):
 
     heads = (Quantile, Implicit)
 
-    kappa: Annotated[float, Field(ge=0)] = 1.0
-    """The Huber threshold. At 0 this is plain quantile regression, whose fixed point is the true quantiles."""
+    kappa: OrAuto[Annotated[float, Field(ge=0)]] = AUTOMATIC
+    """The Huber threshold, by default one unit of the network's output. At 0 the fixed point is the true quantiles."""
 
     def compare(
         self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
@@ -152,7 +179,7 @@ class QuantileHuber(TD, kind="quantile_huber"):
         target = backup.reward[:, None] + batch.discount[:, None] * following  # [B, M']
         taken = pick(online.quantiles, batch.action)
         gaps = online.squashed(target)[:, :, None] - online.squashed(taken)[:, None, :]  # [B, M', M]
-        kappa = jnp.maximum(self.kappa, 1e-9)
+        kappa = jnp.maximum(multiple_of(online.one, self.kappa, default=1.0), 1e-9 * online.one)
         # Huber(u)/κ = s·(u - κs/2) with s = clip(u/κ, ±1), and s is also its slope.
         slope = jax.lax.stop_gradient(jnp.clip(gaps / kappa, -1, 1))
         weight = jnp.abs(online.taus[:, None, :] - (gaps < 0))
@@ -161,4 +188,6 @@ class QuantileHuber(TD, kind="quantile_huber"):
 
 
 def default_loss(head: Head) -> Loss:
-    return next((loss() for loss in (CrossEntropy, QuantileHuber) if isinstance(head, loss.heads)), Squared())
+    return next(
+        (loss() for loss in (CrossEntropy, Histogram, QuantileHuber) if isinstance(head, loss.heads)), Squared()
+    )

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxdqn import words
 from jaxdqn.errors import InputError
-from jaxdqn.networks.heads import Prediction
+from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.recurrent import NO_ACTION, Carry, Recurrent
 from jaxdqn.spec import Leaf, PyTree, Spec, paths_of
@@ -95,13 +95,13 @@ class Policy:
     def predict(
         self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None
     ) -> Prediction:
-        """The head's whole output, such as quantiles, in scaled reward units."""
+        """The head's whole output, such as quantiles, times any `reward_scale` that was set."""
         return self._see(observations, carry, reward, reset)[1]
 
     def q(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> jax.Array:
         """[batch, actions] expected returns in the environment's reward units; -inf for illegal actions."""
         values = self.predict(observations, carry=carry, reward=reward, reset=reset)
-        q = values.q / self.q_function.reward_scale
+        q = values.q / self.q_function.scale
         return q if values.mask is None else jnp.where(values.mask, q, -jnp.inf)
 
     def act(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> PyTree:
@@ -109,7 +109,7 @@ class Policy:
         return self.step(carry, observations, reward=reward, reset=reset)[1]
 
     def _see(self, observations: PyTree, carry: PyTree, reward: Any, reset: Any) -> tuple[PyTree, Prediction]:
-        is_recurrent = isinstance(self.q_function, Recurrent)
+        is_recurrent = isinstance(self.q_function.single, Recurrent)
         if is_recurrent and not isinstance(carry, Carry):
             usage = "`carry = policy.start(batch_size)`, then `carry, actions = policy.step(carry, observations)`"
             raise InputError(f"this policy has memory, so it needs a carry. Use {usage}.")
@@ -121,10 +121,10 @@ class Policy:
         return self._forward(self.weights, carry if is_recurrent else (), obs, rewards, resets)
 
     def _check(self, carry: Carry, resets: jax.Array, has_reward: bool) -> None:
-        assert isinstance(self.q_function, Recurrent)
+        assert isinstance(self.q_function.single, Recurrent)
         if len(carry.action) != len(resets):
             raise InputError(f"the carry is for {len(carry.action)} rows, and there are {len(resets)} observations.")
-        if self.q_function.core.sees_reward and not has_reward:
+        if self.q_function.single.core.sees_reward and not has_reward:
             is_first = resets | (carry.action == NO_ACTION)
             if isinstance(is_first, jax.core.Tracer) or not is_first.all():
                 raise InputError("this policy sees the last reward. Pass it as `reward=`, with one for each row.")

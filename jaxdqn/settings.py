@@ -57,6 +57,11 @@ else:
 P = TypeVar("P", bound="Part")
 
 
+def multiple_of(unit: Any, setting: Any, default: float) -> Any:
+    """`setting`, or `default` times `unit` where it was left automatic."""
+    return default * unit if isinstance(setting, str) else setting
+
+
 def in_steps(duration: Any, horizon: int) -> Any:
     """`duration` in environment steps, given that it may be a `Percent`."""
     return max(1, round(float(duration[:-1]) * horizon / 100)) if isinstance(duration, str) else duration

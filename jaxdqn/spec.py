@@ -14,6 +14,9 @@ from jaxdqn.actions import Actions, is_joint, joint_mask
 PyTree = Any
 Metrics = dict[str, jax.Array]
 
+GRID_SIDE, SCREEN_SIDE = 3, 36
+"""From these sizes on, an image counts as a grid, and as a screen."""
+
 ACTION_MASK = "action_mask"
 """A dictionary observation with this key marks the legal actions: [A], or one flag for each choice of each part."""
 
@@ -57,11 +60,17 @@ class Spec:
     structure: Any = jax.tree.structure(0)  # of an observation
     bounds: tuple[tuple[float, float], ...] = ()  # declared (low, high) of each entry, if a frame is one vector
     actions: Actions | None = None  # how the environment takes them, unless as the index itself
+    on_host: bool = False  # whether it runs outside the compiled loop, where its steps cost more
 
     @property
     def frame_leaves(self) -> tuple[Leaf, ...]:
         """The leaves of a single frame of the stack."""
         return tuple(x._replace(shape=(*x.shape[:-1], x.shape[-1] // self.frame_stack)) for x in self.leaves)
+
+    @property
+    def image_side(self) -> int:
+        """The shortest side of any image, or 0 if there is none."""
+        return min((min(leaf.shape[:2]) for leaf in self.leaves if leaf.is_image), default=0)
 
     @property
     def has_mask(self) -> bool:

@@ -1,5 +1,6 @@
 """The fused loop: act, step, store, learn. Everything here is pure."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -7,13 +8,13 @@ import jax.numpy as jnp
 
 from jaxdqn import loops
 from jaxdqn.agents import DQN, Agent
-from jaxdqn.agents.base import AgentState
+from jaxdqn.agents.state import AgentState
 from jaxdqn.envs import Env
 from jaxdqn.errors import bad_value, under
-from jaxdqn.evaluation import Episodes, Evaluation, evaluate
+from jaxdqn.evaluation import Episodes, Evaluation, Rounds, evaluate
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.precision import in_32_bits, narrowed
-from jaxdqn.settings import Automatic, Part, Steps, in_steps
+from jaxdqn.settings import AUTOMATIC, Automatic, Part, Steps, in_steps
 from jaxdqn.spec import Metrics, PyTree, Transition
 
 # Every key is folded from (seed, stream, clock), so no cadence of logging or saving changes what is learned.
@@ -55,7 +56,7 @@ class Trainer(Part):
         with under("env"):
             env = self.env.resolve()
             spec = env.build().spec
-            env.build(self.eval.episodes)
+            env.build(self.eval.rounds(env, horizon).size)
         with under("agent"):
             agent = self.agent.resolve(spec, horizon)
         evaluation = self.eval.replace(every_steps=in_steps(self.eval.every_steps, horizon))
@@ -99,8 +100,9 @@ class Trainer(Part):
         return state, learned | {column(name): x / ended if is_per_episode(name) else x for name, x in played.items()}
 
     def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
-        """The `returns` and `lengths` of `eval.episodes` greedy episodes."""
-        return Loop(self.resolve()).evaluate(state, key)
+        """The `returns` and `lengths` of `eval.episodes` greedy episodes, or of 16 where that is automatic."""
+        trainer = self.update({"eval.episodes": 16}) if self.eval.episodes == AUTOMATIC else self
+        return Loop(trainer.resolve()).evaluate(state, key)
 
 
 _ENDED = "#ended/"
@@ -176,9 +178,9 @@ class Loop:
     def learn(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
         tick = (iteration + 1) * self.agent.rollout_steps
         updates = (iteration - self.warmup) * self.agent.updates()
-        agent, metrics = in_32_bits(self.agent.learn)(
-            self.spec, state.agent, _key(state.seed, _LEARN, iteration), tick, updates
-        )
+        key = _key(state.seed, _LEARN, iteration)
+        agent = in_32_bits(self.agent.prepare)(self.spec, state.agent, key, tick)
+        agent, metrics = in_32_bits(self.agent.learn)(self.spec, agent, key, tick, updates)
         return state._replace(agent=agent), metrics
 
     def trainers_step(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
@@ -195,8 +197,16 @@ class Loop:
     def evaluation_key(self, seed: jax.Array, iteration: jax.Array) -> jax.Array:
         return _key(seed, _EVAL, iteration)
 
-    def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
-        settings, q_function, weights = self.trainer.eval, self.agent.q_function(self.spec), self.policy(state)
-        env = self.trainer.env.build(settings.episodes)
-        is_outside = self.trainer.env.source().is_outside
-        return evaluate(env, q_function, weights, key, settings.max_steps, is_outside=is_outside)
+    @functools.cached_property
+    def rounds(self) -> Rounds:
+        return self.trainer.eval.rounds(self.trainer.env, int(self.trainer.horizon))
+
+    def evaluate(self, state: TrainState, key: jax.Array, is_final: Any = True) -> Episodes:
+        env, is_outside = self.trainer.env.build(self.rounds.size), self.trainer.env.source().is_outside
+        q_function, weights, max_steps = (
+            self.agent.q_function(self.spec),
+            self.policy(state),
+            self.trainer.eval.max_steps,
+        )
+        play = functools.partial(evaluate, env, q_function, weights, max_steps=max_steps, is_outside=is_outside)
+        return self.rounds.play(play, key, is_final)

@@ -20,6 +20,7 @@ TINY = {
     "env.num_envs": 4,
     "agent.warmup_steps": 100,
     "agent.batch_size": 16,
+    "agent.n_step": 5,
     "agent.replay.capacity": 500,
     "agent.network": "mlp",
     "agent.network.hidden": [16],
@@ -55,7 +56,8 @@ def swept(options):
 
 def tiny_arguments(changes=None):
     """The command line for what `tiny` trains."""
-    defaults = {"agent.gamma": 0.99, "agent.reward_scale": 1, "agent.target.every_updates": 100}
+    defaults = {"agent.gamma": 0.99, "agent.reward_scale": "auto", "agent.target.every_updates": 100}
+    defaults |= {"agent.explorer.epsilon.end": 0.01}
     settings = defaults | TINY | (changes or {})
     return ["train", "cartpole", *(f"{key}={json.dumps(value)}" for key, value in settings.items())]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxdqn.admission.code import check_code
 from jaxdqn.admission.origins import check_origins
-from jaxdqn.admission.reconcile import Mismatch, kept_defaults, rebuild, register
+from jaxdqn.admission.reconcile import Mismatch, former_defaults, kept_defaults, rebuild, register
 from jaxdqn.errors import InputError
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
@@ -27,7 +27,7 @@ class Admitted:
     base: Experiment
     programs: dict[Run, Program]  # of each requested run
     notes: list[str]  # what the history should record of this start
-    kept: list[str]  # of each older default that the directory keeps
+    kept: list[str]  # a note of any older defaults that the directory keeps
     is_resized: bool  # whether `steps` differs from what the directory had
 
     @property
@@ -61,12 +61,12 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
     programs = {index: traced.of(settings) for index, settings in by_point.items()}
     if manifest.code and not any(manifest.settings[i].code or p.key in manifest.code for i, p in programs.items()):
         # Only new shapes were asked for, so an old one has to show whether the code is the same.
-        old, lost = rebuild(base, request, manifest.settings[0])
+        old, lost = rebuild(base, request, manifest.settings[0], manifest)
         programs |= {} if lost else {0: traced.of(old)}
     notes = check_code(manifest, programs, allow_code_change)
-    kept = [
-        f"keeps {k} = {v!r}, which was the default when it began" for k, v in kept_defaults(request, manifest).items()
-    ]
+    older = kept_defaults(request, manifest) | former_defaults(base.update(request.points[0]), manifest)
+    listed = ", ".join(f"{key} = {value!r}" for key, value in older.items())
+    kept = [f"keeps {listed}, as the defaults were when it began"] if older else []
 
     by_run = {run: programs[manifest.runs[run.number].setting] for run in runs}
     for name in {name for program in programs.values() for name in program.learned} & set(request.keys):
@@ -78,7 +78,7 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
 def _default_paths(request: Request) -> tuple[list[Path], Path]:
     """The directories named after these settings, oldest first, and the next such name."""
     table = flatten(to_table(request.base, exact=False)) | {"swept": sorted(request.keys)}
-    identity = digest(migrations.naming(table), ignore=request.keys)
+    identity = digest(migrations.naming(table, flatten(to_table(request.base, only_given=True))), ignore=request.keys)
     stem = f"{request.name}-{identity[:8]}"
     suffixes = {path: path.name.removeprefix(stem).lstrip("-") or "1" for path in Path("runs").glob(f"{stem}*")}
     numbers = {path: int(suffix) for path, suffix in suffixes.items() if suffix.isdecimal()}

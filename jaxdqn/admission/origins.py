@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxdqn.admission.reconcile import Mismatch
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.naming import is_reference
+from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
 from jaxdqn.runtime import fingerprint
 from jaxdqn.runtime.program import Program
@@ -25,6 +25,7 @@ _HARMLESS = (
     "init_output",
     "dtype",
     "span",
+    "share",
     "noise_sigma",
     "act_samples",
     "online_samples",
@@ -60,7 +61,9 @@ def origin_of(run: Run) -> SavedPolicy:
 
 def _meaning(agent: dict[str, Any]) -> dict[str, Any]:
     """The names of the user's own code are left out: it may have moved, and the probe shows whether it changed."""
-    table = flatten({key: agent[key] for key in ("network", "core", "head", "reward_scale") if key in agent}, "agent.")
+    table = flatten(
+        {key: agent[key] for key in ("network", "core", "head", "ensemble", "reward_scale") if key in agent}, "agent."
+    )
     return {k: v for k, v in table.items() if k.rpartition(".")[2] not in _HARMLESS and not is_reference(v)}
 
 
@@ -73,7 +76,10 @@ def _check_fit(saved: SavedPolicy, run: Run, program: Program) -> None:
     def refuse(reason: str) -> InputError:
         return bad_value("start_from.dir", run.settings.start_from.dir, reason)
 
-    if jax.tree.map(np.shape, saved.weights) != jax.tree.map(lambda x: x.shape, program.weights):
+    def shapes(weights: Weights) -> Any:
+        return jax.tree.map(lambda x: x.shape, weights._replace(extent=None))
+
+    if shapes(saved.weights) != shapes(program.weights):
         raise refuse("has weights of other shapes. Use the same network, core, head, normalize_obs and observations.")
     if saved.spec.leaves != program.loop.spec.leaves:
         raise refuse(f"was trained on other observations: {saved.spec.leaves} there, {program.loop.spec.leaves} now.")

@@ -11,6 +11,7 @@ from jaxdqn.request.request import Request, Run
 from jaxdqn.request.sweep import Point, point_table
 from jaxdqn.runtime import fingerprint
 from jaxdqn.settings import flatten, is_under, to_table
+from jaxdqn.store import migrations
 from jaxdqn.store.manifest import Manifest, StoredPoint, StoredRun
 from jaxdqn.store.text import label
 
@@ -38,7 +39,24 @@ def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> StoredPo
     return StoredPoint(point=whole, labels=labels, values=values)
 
 
-def rebuild(base: Experiment, request: Request, stored: StoredPoint) -> tuple[Experiment, list[str]]:
+def former_defaults(asked: Experiment, manifest: Manifest) -> dict[str, Any]:
+    """Those that one point of an older directory keeps. Some belong to parts that only `resolve` chooses."""
+    if not manifest.has_former_defaults:
+        return {}
+    settings = flatten(to_table(asked.resolve()))
+    settings |= {key: value for key, value in flatten(to_table(asked)).items() if not key.endswith(".kind")}
+    return migrations.former_defaults(settings, flatten(to_table(asked, only_given=True)))
+
+
+def _resolved(base: Experiment, point: Point, manifest: Manifest) -> Experiment:
+    asked = base.update(point)
+    former = former_defaults(asked, manifest)
+    return (asked.update(former) if former else asked).resolve()
+
+
+def rebuild(
+    base: Experiment, request: Request, stored: StoredPoint, manifest: Manifest
+) -> tuple[Experiment, list[str]]:
     """A stored point under today's settings, and the keys whose Python objects are no longer at hand."""
     point, lost = dict(_describe(stored.point, stored.values, request.keys).point), []
     for key, value in list(point.items()):
@@ -47,7 +65,7 @@ def rebuild(base: Experiment, request: Request, stored: StoredPoint) -> tuple[Ex
             same = [item for item in offered if value in (point_table({key: item})[key], to_table(item, exact=False))]
             point[key] = (same or offered)[0]
             lost += [] if same else [key]
-    return base.update(point).resolve(), lost
+    return _resolved(base, point, manifest), lost
 
 
 def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> None:
@@ -87,11 +105,11 @@ class _Wanted(NamedTuple):
     stored: StoredPoint  # as it would be stored
 
 
-def _resolve(base: Experiment, request: Request, ignore: list[str]) -> dict[str, _Wanted]:
+def _resolve(base: Experiment, request: Request, manifest: Manifest, ignore: list[str]) -> dict[str, _Wanted]:
     """The requested points, by identity."""
     wanted: dict[str, _Wanted] = {}
     for point in request.points:
-        resolved = base.update(point).resolve()
+        resolved = _resolved(base, point, manifest)
         stored = _describe(point_table(point), to_table(resolved), request.keys)
         stored.identity = digest(stored.values, ignore)
         if wanted.setdefault(stored.identity, _Wanted(resolved, stored)).settings != resolved:
@@ -99,9 +117,9 @@ def _resolve(base: Experiment, request: Request, ignore: list[str]) -> dict[str,
     return wanted
 
 
-def _recheck(base: Experiment, request: Request, stored: StoredPoint, ignore: list[str]) -> str:
+def _recheck(base: Experiment, request: Request, stored: StoredPoint, manifest: Manifest, ignore: list[str]) -> str:
     """The identity that a stored point has under today's settings, which must be those that it was trained with."""
-    rebuilt, lost = rebuild(base, request, stored)
+    rebuilt, lost = rebuild(base, request, stored, manifest)
     _check_same(stored, rebuilt, [*ignore, *lost])
     return digest(stored.values if lost else to_table(rebuilt), ignore)
 
@@ -120,7 +138,7 @@ def _check_stored(
         # Defaults can change in code, unseen by the request. The first point would show it, or one asked for again.
         first, *others = manifest.settings
         witnesses = [first, *(stored for stored in others if new_points and repr(stored.point) in new_points)]
-        if all(w.identity in wanted or w.identity == _recheck(base, request, w, ignore) for w in witnesses):
+        if all(w.identity in wanted or w.identity == _recheck(base, request, w, manifest, ignore) for w in witnesses):
             return
     loosely = {
         digest(to_table(new.settings, exact=False), ignore): new.stored for new in wanted.values() if has_inexact
@@ -132,7 +150,7 @@ def _check_stored(
             values = exact.values | {"steps": stored.values["steps"]}
             manifest.settings[index] = exact.model_copy(update={"code": stored.code, "values": values})
             continue
-        identity = identity if identity in wanted else _recheck(base, request, stored, ignore)
+        identity = identity if identity in wanted else _recheck(base, request, stored, manifest, ignore)
         described = _describe(stored.point, stored.values, request.keys)
         kept = {"code": stored.code, "is_exact": stored.is_exact, "identity": identity}
         manifest.settings[index] = described.model_copy(update=kept)
@@ -160,7 +178,7 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     if may_resize and base.horizon == "auto":
         base = base.replace(horizon=manifest.settings[0].values["horizon"])
 
-    wanted = _resolve(base, request, ignore)
+    wanted = _resolve(base, request, manifest, ignore)
     _check_stored(base, request, manifest, wanted, ignore)
     if may_resize:
         _resize(manifest, [new.settings for new in wanted.values()], base.steps)

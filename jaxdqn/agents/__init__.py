@@ -3,5 +3,6 @@
 from jaxdqn.agents.base import Agent
 from jaxdqn.agents.dqn import DQN
 from jaxdqn.agents.pqn import PQN
+from jaxdqn.agents.state import AgentState
 
-__all__ = ["DQN", "PQN", "Agent"]
+__all__ = ["DQN", "PQN", "Agent", "AgentState"]

@@ -1,83 +1,50 @@
-"""What every agent shares: the network, exploration, reward shaping and the gradient step.
+"""What every agent shares: the network, exploration, the scale of rewards and the gradient step.
 
 `tick` is the number of steps that each environment has taken so far.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import optax
 from pydantic import Field
 
-from jaxdqn.agents.histories import History, WithHistory
+from jaxdqn.agents.extents import Evidence, scale_layers
+from jaxdqn.agents.lessons import Lesson
+from jaxdqn.agents.metrics import averaged
 from jaxdqn.agents.optimizers import Optimizer
+from jaxdqn.agents.plasticity import Resets, dormant_share
+from jaxdqn.agents.state import NO_MEMBER, AgentState, Draws
 from jaxdqn.errors import bad_value, under
 from jaxdqn.explorers import EpsilonGreedy, Explorer
 from jaxdqn.losses import Loss, default_loss
-from jaxdqn.networks import inputs
+from jaxdqn.networks import inputs, units
 from jaxdqn.networks.cores import Core, NoCore
-from jaxdqn.networks.heads import Head, Implicit, Prediction, Scalar
+from jaxdqn.networks.ensembles import Ensemble, Members
+from jaxdqn.networks.heads import Head, Implicit, Scalar
 from jaxdqn.networks.kernels import sum_of_squares
-from jaxdqn.networks.nets import Nets
+from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.recurrent import Recurrent
 from jaxdqn.networks.torsos import Network, default_network
 from jaxdqn.schedules import Linear, Schedule
-from jaxdqn.settings import AUTO, Auto, Count, Fraction, Part, Positive, settle
-from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition, shaped_reward
+from jaxdqn.settings import AUTO, AUTOMATIC, Auto, Count, Fraction, OrAuto, Part, Positive, settle
+from jaxdqn.spec import Metrics, PyTree, Spec, Transition, shaped_reward
 
-_RESERVED = (
-    "run",
-    "seed",
-    "name",
-    "steps",
-    "step",
-    "updates",
-    "episodes",
-    "episode_return",
-    "episode_length",
-    "loss",
-    "grad_norm",
-    "lr",
-    "epsilon",
-    "temperature",
-)
+# `split` and random bits count up from 0, so numbers this large cannot meet them, and each costs one hash.
+_NOISE, _MEMBERS, _FRESH_WEIGHTS = range(2**31, 2**31 + 3)
 
 
 def noise_key_of(key: jax.Array) -> jax.Array:
-    """A key for the network's noise, beside `key` itself, which the explorer or replay draws from.
-
-    `split` and random bits count up from 0, so a number this large cannot meet them, and it costs one hash.
-    """
-    return jax.random.fold_in(key, 2**31)
-
-
-class AgentState(NamedTuple):
-    online: Weights
-    optimizer: optax.OptState
-    target: PyTree  # parameters, or None
-    memory: Any  # replay, or a rollout
-    carry: PyTree = ()  # [N, ...] what acting remembers of each episode
-    target_state: dict[str, PyTree] = {}  # the target network's running statistics
-
-    @property
-    def target_weights(self) -> Weights:
-        return self.online._replace(params=self.target, state=self.target_state)
-
-
-class Lesson(NamedTuple):
-    """What one update learns from."""
-
-    batch: Batch
-    key: jax.Array  # for the networks' noise
-    bootstrap: Callable[..., Any]
-    history: History | None = None  # with a core
+    """A key for the network's noise, beside `key` itself, which the explorer or replay draws from."""
+    return jax.random.fold_in(key, _NOISE)
 
 
 class Agent(Part):
+    """Subclass `DQN` or `PQN` to change a step of theirs, or this to write `updates`, `observe` and `learn` anew."""
+
     lr: Positive = 3e-3
     """The learning rate."""
     lr_schedule: Schedule = Linear(start=1.0, end=0.0, steps="100%")
@@ -96,14 +63,20 @@ class Agent(Part):
     """Memory between the network and the head."""
     head: Head = Scalar()
     """What the network predicts."""
+    ensemble: Ensemble = Ensemble()
+    """Several heads, for deep exploration."""
     loss: Loss | Auto = AUTO
-    """By default squared for scalar heads, cross-entropy for C51, quantile Huber for QR-DQN and IQN."""
+    """By default squared for scalar heads, and each other head's own."""
     explorer: Explorer = EpsilonGreedy()
     """How actions are drawn in training."""
+    resets: Resets = Resets()
+    """Periodic shrink-and-perturb."""
+    dormant_below: Annotated[float, Field(ge=0)] | None = None
+    """Log the share of the network's units that are `dormant` at this threshold, such as 0.025 (Sokar et al. 2023)."""
     normalize_obs: bool = True
     """Scale inputs by their declared bounds or running moments, and centre one-hot grids. Not flags or pixels."""
-    reward_scale: Positive = 1.0
-    """Multiplies rewards for learning. Returns and Q-values are reported without it."""
+    reward_scale: OrAuto[Positive] = AUTOMATIC
+    """Multiplies rewards for learning. `auto` [follows the returns](agents.md#the-unit-of-reward) instead."""
     reward_clip: Positive | None = None
     """Clips rewards to ± this for learning, before scaling. Returns are reported without it."""
     rollout_steps: Count = 1
@@ -113,15 +86,12 @@ class Agent(Part):
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
         """The values of the settings that are left at "auto"."""
-        return {}
+        return {} if self.head.has_free_unit else {"reward_scale": 1.0}
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""
         chosen = {name: x for name, x in self.defaults(spec, horizon).items() if isinstance(getattr(self, name), str)}
-        return self.update(chosen)._with_parts_resolved(spec, horizon)
-
-    def _with_parts_resolved(self, spec: Spec, horizon: int) -> Self:
-        self._optimizer().check()
+        self.update(chosen)._optimizer().check()
         with under("lr_schedule"):
             self.lr_schedule.check_range(0)
         with under("network"):
@@ -133,10 +103,10 @@ class Agent(Part):
         if not isinstance(head, loss.heads):
             raise bad_value("loss", loss.kind, f"does not fit a {head.kind!r} head. Set it to 'auto'.")
         with under("explorer"):
-            epsilon = Linear(end=0.02, steps=100_000) if isinstance(head, Implicit) else Linear()
+            epsilon = Linear(end=0.02, steps=100_000) if isinstance(head, Implicit) else Linear(end=0.01)
             explorer = self.explorer.resolve(horizon, epsilon)
-        schedule = self.lr_schedule.resolve(horizon)
-        return self.replace(network=network, head=head, loss=loss, explorer=explorer, lr_schedule=schedule)
+        chosen |= {"lr_schedule": self.lr_schedule.resolve(horizon), "resets": self.resets.resolve(horizon)}
+        return self.replace(network=network, head=head, loss=loss, explorer=explorer, **chosen)
 
     @property
     def has_core(self) -> bool:
@@ -146,24 +116,96 @@ class Agent(Part):
         """The gradient updates in one call of `learn`."""
         raise NotImplementedError
 
+    def warmup_iterations(self, spec: Spec) -> int:
+        return -(-self.warmup_steps // (spec.num_envs * self.rollout_steps))
+
+    def q_function(self, spec: Spec) -> QFunction:
+        assert isinstance(self.network, Network), "call resolve() first"
+        parts = spec, self.network, self.head, self.reward_scale
+        one = Recurrent(*parts, core=self.core, reward_clip=self.reward_clip) if self.has_core else QFunction(*parts)
+        return Members(*parts, member=one, ensemble=self.ensemble) if self.ensemble.members > 1 else one
+
+    def gauges(self, spec: Spec, tick: jax.Array) -> Metrics:
+        """The scheduled values at `tick`."""
+        lr = self.lr * self.lr_schedule(jnp.asarray(tick, jnp.float32) * spec.num_envs)
+        return {**self.explorer.gauges(self._explorer_step(spec, tick)), "lr": lr}
+
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
         """A fresh state, starting from `weights` if they are given."""
-        q_function = self.q_function(spec)
+        q_function, count = self.q_function(spec), spec.num_envs
         if weights is None:
             weights = q_function.init(key)._replace(stats=inputs.init_stats(spec) if self.normalize_obs else {})
-        return AgentState(weights, self._optimizer().init(weights.params), None, None, q_function.start(spec.num_envs))
+        state = AgentState(weights, self._optimizer().init(weights.params), None, None, q_function.start(count))
+        if weights.extent is not None:
+            state = state._replace(evidence=Evidence.none(count))
+        if self.ensemble.members > 1:
+            state = state._replace(draws=Draws(jnp.full(count, NO_MEMBER), jax.random.fold_in(key, _MEMBERS)))
+        return state
 
     def act(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array]:
         """Exploring actions [N] for observations [N, ...]."""
-        state, action, _ = self._explore(spec, state, obs, key, tick)
+        state, action, _ = self.explore(spec, state, obs, key, tick)
         return state, action
 
+    def explore(
+        self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
+    ) -> tuple[AgentState, jax.Array, Prediction]:
+        """`act`, with the values that it went by."""
+        q_function, noise_key = self.q_function(spec), noise_key_of(key)
+        online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs))
+        if state.draws and isinstance(q_function, Members):
+            drawn = jax.random.randint(jax.random.fold_in(key, _MEMBERS), (spec.num_envs,), 0, self.ensemble.members)
+            member = jnp.where(state.draws.member == NO_MEMBER, drawn, state.draws.member)
+            state = state._replace(draws=state.draws._replace(member=member))
+            carry, values = q_function.step_as(member, online, state.carry, obs, noise_key)
+        else:
+            carry, values = q_function.step(online, state.carry, obs, "act", noise_key)
+        if state.evidence and self.head.has_automatic_support:
+            state = state._replace(evidence=state.evidence.with_values(values.best() / units.reach(online.extent)))
+        action = self.explorer(key, values._replace(q=values.q / q_function.scale), self._explorer_step(spec, tick))
+        return state._replace(online=online, carry=carry), action.astype(jnp.int32), values
+
+    def shaped(self, step: Transition) -> Transition:
+        """With the rewards that are learned from."""
+        return step._replace(reward=shaped_reward(step.reward, self.reward_clip, units.fixed_scale(self.reward_scale)))
+
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
-        """Takes in what came of `act`. A subclass keeps what it needs, and calls this for the carry."""
-        done = step.terminated | step.truncated
-        return state._replace(carry=self.q_function(spec).after(state.carry, step.action, step.reward, done))
+        """Takes in what came of `act`. A subclass calls this, and keeps what it needs of `shaped(step)`."""
+        done, evidence, draws = step.terminated | step.truncated, state.evidence, state.draws
+        return state._replace(
+            carry=self.q_function(spec).after(state.carry, step.action, step.reward, done),
+            evidence=evidence and evidence.with_step(self.shaped(step), self.gamma),
+            draws=draws and draws._replace(member=jnp.where(done, NO_MEMBER, draws.member)),
+        )
+
+    def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
+        """Ends every running episode, because the environments are about to be reset."""
+        evidence, draws = state.evidence, state.draws
+        return state._replace(
+            carry=self.q_function(spec).start(spec.num_envs),
+            evidence=evidence and evidence._replace(running=jnp.zeros_like(evidence.running)),
+            draws=draws and draws._replace(member=jnp.full_like(draws.member, NO_MEMBER)),
+        )
+
+    def prepare(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array) -> AgentState:
+        """Comes before each `learn`. It brings the extent up to date, and makes any reset that is due."""
+        if evidence := state.evidence:
+            extent = evidence.extent(state.online.extent, self.updates())
+            state = self._with_extent(state._replace(evidence=evidence._replace(pressure=jnp.zeros(()))), extent)
+        if self.resets.every_steps is None:
+            return state
+
+        def reset(params: PyTree, target: PyTree, _: optax.OptState) -> tuple[PyTree, PyTree, optax.OptState]:
+            fresh = self.q_function(spec).init(jax.random.fold_in(key, _FRESH_WEIGHTS)).params
+            params = self.resets.mixed(params, fresh)
+            return params, target and self.resets.mixed(target, fresh), self._optimizer().init(params)
+
+        is_due = self.resets.is_due(tick // self.rollout_steps - 1, spec.num_envs * self.rollout_steps)
+        learned = state.online.params, state.target, state.optimizer
+        params, target, optimizer = jax.lax.cond(is_due, reset, lambda *same: same, *learned)
+        return state._replace(online=state.online._replace(params=params), target=target, optimizer=optimizer)
 
     def learn(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, updates: jax.Array
@@ -171,22 +213,71 @@ class Agent(Part):
         """One iteration's learning, given the `updates` made so far. Metrics are scalars."""
         raise NotImplementedError
 
-    def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
-        """Ends every running episode, because the environments are about to be reset."""
-        return state._replace(carry=self.q_function(spec).start(spec.num_envs))
+    def descend(
+        self,
+        spec: Spec,
+        state: AgentState,
+        tick: jax.Array,
+        objective: Callable[[Weights], tuple[jax.Array, tuple[Any, Metrics]]],
+    ) -> tuple[AgentState, Any, Metrics]:
+        """One gradient step on `objective`, which returns the loss and a pair: anything to pass on, and metrics."""
+        online, params = state.online, state.online.params
 
-    def q_function(self, spec: Spec) -> QFunction:
-        assert isinstance(self.network, Network), "call resolve() first"
-        parts = spec, self.network, self.head, self.reward_scale
-        return Recurrent(*parts, core=self.core, reward_clip=self.reward_clip) if self.has_core else QFunction(*parts)
+        def free_of_units(params: PyTree) -> tuple[jax.Array, Any]:
+            loss, passed = objective(online._replace(params=params))
+            return self.without_unit(online, loss, self.head.loss_degree), (loss, *passed)
 
-    def gauges(self, spec: Spec, tick: jax.Array) -> Metrics:
-        """The scheduled values at `tick`."""
-        lr = self.lr * self.lr_schedule(jnp.asarray(tick, jnp.float32) * spec.num_envs)
-        return {**self.explorer.gauges(self._explorer_step(spec, tick)), "lr": lr}
+        grads, (loss, extra, metrics) = jax.grad(free_of_units, has_aux=True)(params)
+        norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
+        if self.max_grad_norm is not None:
+            grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
+        changes, optimizer = self._optimizer().update(grads, state.optimizer, params, self.gauges(spec, tick)["lr"])
+        state = state._replace(online=online._replace(params=optax.apply_updates(params, changes)), optimizer=optimizer)
+        return state, extra, averaged(metrics, units.fixed_scale(self.reward_scale)) | {"loss": loss, "grad_norm": norm}
 
-    def warmup_iterations(self, spec: Spec) -> int:
-        return -(-self.warmup_steps // (spec.num_envs * self.rollout_steps))
+    def study(
+        self,
+        spec: Spec,
+        state: AgentState,
+        tick: jax.Array,
+        lesson: Lesson,
+        opened: Callable[[Weights], Weights] = lambda weights: weights,
+    ) -> tuple[AgentState, jax.Array, Metrics]:
+        """`descend` on the agent's `loss`, giving its priorities [B]. `opened` undoes any packing of the parameters."""
+        loss, q_function, before = self.loss, self.q_function(spec), opened(state.online)
+        assert isinstance(loss, Loss), "call resolve() first"
+        target = before if state.target is None else state.target_weights
+        state, priority, metrics = self.descend(
+            spec, state, tick, lambda online: lesson.objective(loss, q_function, opened(online), target)
+        )
+        if before.state:  # running statistics follow `batch.obs` once, however often a loss calls the network
+            updated = q_function.updated_state(before, lesson.batch.obs, jax.random.fold_in(lesson.key, 0))
+            state = state._replace(online=state.online._replace(state=updated))
+        if self.dormant_below is not None:
+            metrics["dormant"] = dormant_share(q_function.activations(before, lesson.batch.obs), self.dormant_below)
+        return state, self.without_unit(before, jnp.abs(priority), self.head.priority_degree), metrics
+
+    def without_unit(self, weights: Weights, x: jax.Array, degree: int) -> jax.Array:
+        """`x`, which grows as rewards do to the power of `degree`, made the same for any unit of reward."""
+        return x / units.unit_of(weights.extent) ** degree if degree and isinstance(self.reward_scale, str) else x
+
+    def revalued(self, state: AgentState, factor: jax.Array) -> AgentState:
+        """Multiplies any values that were kept from acting, since the network's have just been."""
+        return state
+
+    def _with_extent(self, state: AgentState, extent: jax.Array) -> AgentState:
+        """Values are kept where output layers can make up for it. Before the first reward they meant nothing."""
+        online, is_automatic = state.online, isinstance(self.reward_scale, str)
+        growth = units.reach(extent) / units.reach(online.extent)
+        state = state._replace(online=online._replace(extent=extent))
+        layers = self.head.output_layers() if is_automatic else []
+        if not layers or online.prior:  # a prior stays in proportion to the extent
+            return self.revalued(state, growth) if layers or self.head.has_automatic_support else state
+        factor = jnp.where(online.extent > 0, 1 / growth, 1)
+        params, target = (tree and scale_layers(tree, layers, factor) for tree in (online.params, state.target))
+        return self.revalued(
+            state._replace(online=state.online._replace(params=params), target=target), growth * factor
+        )
 
     def _optimizer(self) -> Optimizer:
         return Optimizer(self.optimizer, self.optimizer_options, self.lr)
@@ -195,63 +286,3 @@ class Agent(Part):
         if self.explorer.wait_for_warmup:
             tick = jnp.maximum(tick - self.warmup_iterations(spec) * self.rollout_steps, 0)
         return jnp.asarray(tick, jnp.float32) * spec.num_envs
-
-    def _explore(
-        self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
-    ) -> tuple[AgentState, jax.Array, Prediction]:
-        online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs))
-        carry, values = self.q_function(spec).step(online, state.carry, obs, "act", noise_key_of(key))
-        action = self.explorer(key, values._replace(q=values.q / self.reward_scale), self._explorer_step(spec, tick))
-        return state._replace(online=online, carry=carry), action.astype(jnp.int32), values
-
-    def _shaped(self, step: Transition) -> Transition:
-        return step._replace(reward=shaped_reward(step.reward, self.reward_clip, self.reward_scale))
-
-    def _objective(
-        self, spec: Spec, lesson: Lesson, online: Weights, target: Weights, tick: jax.Array
-    ) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
-        """The weighted mean of `loss`, with its priorities [B] and metrics."""
-        assert isinstance(self.loss, Loss), "call resolve() first"
-        batch, q_function = lesson.batch, self.q_function(spec)
-        values = WithHistory(q_function, batch, lesson.history) if lesson.history else q_function  # type: ignore[arg-type]
-        nets = Nets(values, online, target, lesson.key, lesson.bootstrap, self.gauges(spec, tick))
-        loss, priority, metrics = self.loss(nets, batch)
-        message = "a loss must return (loss [batch], priority [batch], metrics)"
-        chex.assert_shape([loss, priority], batch.action.shape, custom_message=message)
-        if lesson.history:  # steps that only fill a sequence are in no mean
-            counts = batch.weight > 0
-            metrics = {k: jnp.mean(x, where=counts) if jnp.shape(x) == counts.shape else x for k, x in metrics.items()}
-        return jnp.mean(batch.weight * loss), (priority, metrics)
-
-    def _with_statistics(self, spec: Spec, state: AgentState, lesson: Lesson, before: Weights) -> AgentState:
-        """Running statistics follow `batch.obs` once an update, however often a loss calls the network."""
-        updated = self.q_function(spec).updated_state(before, lesson.batch.obs, jax.random.fold_in(lesson.key, 0))
-        return state._replace(online=state.online._replace(state=updated))
-
-    def _descend(
-        self,
-        spec: Spec,
-        state: AgentState,
-        tick: jax.Array,
-        objective: Callable[[Weights], tuple[jax.Array, tuple[Any, Metrics]]],
-    ) -> tuple[AgentState, Any, Metrics]:
-        """One gradient step on `objective`, which returns the loss, anything to pass on, and metrics."""
-        online, params = state.online, state.online.params
-        with_gradient = jax.value_and_grad(lambda params: objective(online._replace(params=params)), has_aux=True)
-        (loss, (extra, metrics)), grads = with_gradient(params)
-        norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
-        if self.max_grad_norm is not None:
-            grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
-        changes, optimizer_state = self._optimizer().update(
-            grads, state.optimizer, params, self.gauges(spec, tick)["lr"]
-        )
-        state = state._replace(
-            online=online._replace(params=optax.apply_updates(params, changes)), optimizer=optimizer_state
-        )
-        for name in metrics:
-            if name in _RESERVED or name.startswith(("eval_", "env/", "agent.", "env.")):
-                raise bad_value("agent.loss", name, "this metric's name is taken by a built-in column. Rename it.")
-        means = {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
-        for name in sorted(means.keys() & {"q_mean", "td_error"}):
-            means[name] /= self.reward_scale
-        return state, extra, {**means, "loss": loss, "grad_norm": norm}

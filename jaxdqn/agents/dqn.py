@@ -7,26 +7,33 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn import loops
-from jaxdqn.agents.base import Agent, AgentState, Lesson, noise_key_of
+from jaxdqn.agents.base import Agent, noise_key_of
+from jaxdqn.agents.lessons import Lesson
 from jaxdqn.agents.sequences import Sequences
+from jaxdqn.agents.state import AgentState
 from jaxdqn.bootstraps import Bootstrap, Max
 from jaxdqn.errors import bad_value, under
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.replay import Replay, ReplayState, Uniform
-from jaxdqn.settings import AUTOMATIC, Count, OrAuto
-from jaxdqn.spec import Metrics, PyTree, Spec, Transition
+from jaxdqn.replay import Replay, Uniform
+from jaxdqn.settings import AUTOMATIC, Count, OrAuto, Positive
+from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, Metrics, PyTree, Spec, Transition
 from jaxdqn.targets import HardSync, Target
+
+_ENOUGH_UPDATES = 60_000
+"""A run that would make fewer makes several in each iteration."""
 
 
 class DQN(Agent, kind="dqn"):
+    lr: OrAuto[Positive] = AUTOMATIC
+    """The learning rate. It and the other `auto` settings [depend on the task](agents.md#defaults)."""
     warmup_steps: Annotated[int, Field(ge=0)] = 1000
     rollout_steps: OrAuto[Count] = AUTOMATIC
-    """The steps that each environment takes in an iteration: 1, or 4 with a core."""
-    updates_per_iteration: Count = 1
+    """The steps that each environment takes in an iteration."""
+    updates_per_iteration: OrAuto[Count] = AUTOMATIC
     """The gradient updates after every `rollout_steps` steps of the environments."""
     batch_size: OrAuto[Count] = AUTOMATIC
-    """Transitions in each gradient update: 64. With a core it counts sequences: 8."""
-    n_step: Annotated[int, Field(ge=1, le=10_000)] = 5
+    """Transitions in each gradient update. With a core it counts sequences."""
+    n_step: Annotated[int, Field(ge=1, le=10_000)] = 3
     """The rewards summed before bootstrapping."""
     replay: Replay = Uniform()
     """Where transitions are kept, and how they are drawn."""
@@ -38,7 +45,22 @@ class DQN(Agent, kind="dqn"):
     """How replay is read with a core."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
-        return {"rollout_steps": 4, "batch_size": 8} if self.has_core else {"rollout_steps": 1, "batch_size": 64}
+        updates = self._default_updates(spec, horizon) if self.updates_per_iteration == AUTOMATIC else self.updates()
+        lr = 3e-3 * min(1, 2 / updates)
+        if spec.image_side >= GRID_SIDE:
+            lr = 5e-4 if spec.image_side >= SCREEN_SIDE else 1e-3
+        sizes = {"rollout_steps": 4, "batch_size": 8} if self.has_core else {"rollout_steps": 1, "batch_size": 64}
+        return super().defaults(spec, horizon) | sizes | {"lr": lr, "updates_per_iteration": updates}
+
+    def _default_updates(self, spec: Spec, horizon: int) -> int:
+        """Steps on the host are dearer, and so are updates with a convolution or a core."""
+        if (self.rollout_steps, self.batch_size) != (AUTOMATIC, AUTOMATIC):  # whoever sets one is choosing the ratio
+            return 1
+        if self.has_core:
+            return 1 if horizon >= 500_000 else 2
+        wanted = _ENOUGH_UPDATES * (2 if spec.on_host else 1)
+        most = 1 if spec.image_side >= SCREEN_SIDE else 2 if spec.image_side >= GRID_SIDE else 4
+        return min(-(-wanted * min(spec.num_envs, 16) // horizon), most)
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         agent = super().resolve(spec, horizon)
@@ -55,7 +77,10 @@ class DQN(Agent, kind="dqn"):
 
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
         state = super().init(spec, key, weights)
-        target, memory = jax.tree.map(jnp.copy, state.online._replace(stats={})), self.replay.init(spec)
+        target, memory = (
+            jax.tree.map(jnp.copy, Weights(state.online.params, {}, state.online.state)),
+            self.replay.init(spec),
+        )
         if self.has_core:
             memory = memory._replace(carries=self.sequences.init(self.replay.length(spec), state.carry))
         return state._replace(target=target.params, target_state=target.state, memory=memory)
@@ -70,7 +95,7 @@ class DQN(Agent, kind="dqn"):
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
         state = super().observe(spec, state, step, tick)
-        return state._replace(memory=self.replay.add(spec, state.memory, self._shaped(step), tick))
+        return state._replace(memory=self.replay.add(spec, state.memory, self.shaped(step), tick))
 
     def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
         return super().cut(spec, state, tick)._replace(memory=self.replay.cut(spec, state.memory, tick))
@@ -87,23 +112,26 @@ class DQN(Agent, kind="dqn"):
         state, sums = loops.summed(update, state, updates + 1 + jnp.arange(count), count)
         return state, {name: total / count for name, total in sums.items()}
 
-    def _lesson(self, spec: Spec, memory: ReplayState, key: jax.Array, tick: jax.Array) -> Lesson:
-        noise_key, wanted = noise_key_of(key), (memory, key, tick, self.batch_size, self.n_step, self.gamma)
-        if not self.has_core:
-            return Lesson(self.replay.sample(spec, *wanted), noise_key, self.bootstrap)
-        batch, history = self.sequences.sample(spec, self.replay, *wanted)
-        return Lesson(batch, noise_key, self.bootstrap, history)
+    def lesson(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array) -> Lesson:
+        """Draws what one update learns from."""
+        noise_key, wanted = noise_key_of(key), (state.memory, key, tick, self.batch_size, self.n_step, self.gamma)
+        if self.has_core:
+            batch, history = self.sequences.sample(spec, self.replay, *wanted)
+        else:
+            batch, history = self.replay.sample(spec, *wanted), None
+        lesson = Lesson(batch, noise_key, self.bootstrap, self.gauges(spec, tick), history)
+        if not state.draws:
+            return lesson
+        return lesson._replace(
+            masks=self.ensemble.masks(state.draws.mask_key, *self.replay.locate(spec, batch.position, tick))
+        )
 
     def _update(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, count: jax.Array
     ) -> tuple[AgentState, Metrics]:
-        lesson, before, target = self._lesson(spec, state.memory, key, tick), state.online, state.target_weights
-        state, errors, metrics = self._descend(
-            spec, state, tick, lambda online: self._objective(spec, lesson, online, target, tick)
-        )
-        state = self._with_statistics(spec, state, lesson, before)
-
-        priority = self.sequences.priorities(lesson.batch, jnp.abs(errors)) if self.has_core else jnp.abs(errors)
+        lesson = self.lesson(spec, state, key, tick)
+        state, priority, metrics = self.study(spec, state, tick, lesson)
+        priority = self.sequences.priorities(lesson.batch, priority) if self.has_core else priority
         memory = self.replay.reprioritize(state.memory, lesson.batch.position, priority)
         return self._followed(state, count)._replace(memory=memory), metrics
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdqn.errors import InputError
-from jaxdqn.networks.heads import Prediction
 from jaxdqn.networks.passes import Role
+from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.networks.recurrent import Recurrent, Seen, Unrolled
 from jaxdqn.spec import Batch, PyTree, merge_leading

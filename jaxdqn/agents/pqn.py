@@ -7,19 +7,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxdqn import loops
-from jaxdqn.agents.base import Agent, AgentState, Lesson, noise_key_of
+from jaxdqn.agents.base import Agent, noise_key_of
 from jaxdqn.agents.bundles import Bundle
 from jaxdqn.agents.histories import History, latest
+from jaxdqn.agents.lessons import Lesson
+from jaxdqn.agents.state import AgentState
 from jaxdqn.bootstraps import Backup
 from jaxdqn.errors import bad_value
-from jaxdqn.networks.heads import Prediction, Scalar, pick
+from jaxdqn.networks.heads import HLGauss, Scalar
 from jaxdqn.networks.kernels import fence
 from jaxdqn.networks.nets import Nets
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.networks.recurrent import Carry, Seen
 from jaxdqn.replay.storage import overwrite, take
 from jaxdqn.settings import AUTOMATIC, Count, Fraction, OrAuto, Positive
-from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition, merge_leading, where
+from jaxdqn.spec import GRID_SIDE, Batch, Metrics, PyTree, Spec, Transition, merge_leading, where
 
 
 class Rollout(NamedTuple):
@@ -48,10 +50,6 @@ def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda
     return jax.lax.scan(back, next_values[-1], inputs, reverse=True, unroll=16)[1]
 
 
-def _best(values: Prediction) -> jax.Array:
-    return pick(values.q, values.greedy())
-
-
 def _rows(x: jax.Array, position: jax.Array) -> jax.Array:
     """`x[position]`, copied as flat rows, which a CPU vectorises."""
     return fence(take(x.reshape(len(x), -1), position)).reshape(-1, *x.shape[1:])
@@ -66,25 +64,33 @@ class PQN(Agent, kind="pqn"):
     optimizer: Any = "radam"
     max_grad_norm: Positive | None = 10.0
     rollout_steps: Count = 32
-    trace_decay: Fraction = 0.65
-    """λ of the Q(λ) returns."""
+    trace_decay: OrAuto[Fraction] = AUTOMATIC
+    """λ of the Q(λ) returns: 0.9, or 0.65 with images."""
     epochs: Count = 4
     """The passes over each rollout."""
     minibatches: OrAuto[Count] = AUTOMATIC
-    """The gradient updates in each pass: 4, or fewer if that does not divide. With a core, of whole environments."""
+    """The gradient updates in each pass: 8, or fewer if that does not divide. With a core, of whole environments."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
-        return {"minibatches": math.gcd(4, self._shuffled(spec))}
+        trace_decay, minibatches = 0.65 if spec.image_side >= GRID_SIDE else 0.9, math.gcd(8, self._shuffled(spec))
+        return super().defaults(spec, horizon) | {"trace_decay": trace_decay, "minibatches": minibatches}
 
     def _shuffled(self, spec: Spec) -> int:
         """The things that minibatches are dealt: single steps, or each environment's whole rollout."""
         return spec.num_envs * (1 if self.has_core else self.rollout_steps)
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
-        if not isinstance(self.head, Scalar):
-            raise bad_value("head", self.head.kind, "PQN's λ-returns are scalar. Use 'scalar', or the 'dqn' agent.")
+        if not isinstance(self.head, Scalar | HLGauss):
+            raise bad_value(
+                "head", self.head.kind, "PQN's λ-returns are scalar. Use 'scalar', 'hl_gauss' or the 'dqn' agent."
+            )
         if self.head.noisy:
             raise bad_value("head.noisy", True, "PQN reuses its acting values as targets, so they must be noise-free.")
+        if self.ensemble.members > 1:
+            reason = (
+                "PQN's targets come from acting, so only the member that acted would have one. Use the 'dqn' agent."
+            )
+            raise bad_value("ensemble.members", self.ensemble.members, reason)
         agent = super().resolve(spec, horizon)
         if (size := agent._shuffled(spec)) % agent.minibatches:
             what = "num_envs, with a core" if self.has_core else "num_envs × rollout_steps"
@@ -110,14 +116,17 @@ class PQN(Agent, kind="pqn"):
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array]:
         carries = self._write(state.memory.carries, state.carry, tick)
-        state, action, values = self._explore(spec, state, obs, key, tick)
-        memory = state.memory._replace(values=self._write(state.memory.values, _best(values), tick), carries=carries)
+        state, action, values = self.explore(spec, state, obs, key, tick)
+        memory = state.memory._replace(values=self._write(state.memory.values, values.best(), tick), carries=carries)
         return state._replace(memory=memory), action
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
         state = super().observe(spec, state, step, tick)
-        steps = self._write(state.memory.steps, self._shaped(step), tick)
+        steps = self._write(state.memory.steps, self.shaped(step), tick)
         return state._replace(memory=state.memory._replace(steps=steps))
+
+    def revalued(self, state: AgentState, factor: jax.Array) -> AgentState:
+        return state._replace(memory=state.memory._replace(values=factor * state.memory.values))
 
     def next_values(self, spec: Spec, state: AgentState) -> jax.Array:
         """[T, N] max Q of each successor. Acting gave all but those of the last step and of time limits."""
@@ -130,7 +139,7 @@ class PQN(Agent, kind="pqn"):
             newest = jax.tree.map(lambda x: x[None], state.carry.state)
             carry = Carry(where(times == self.rollout_steps - 1, newest, later), steps.action[at], steps.reward[at])
         carry, obs = merge_leading((carry, jax.tree.map(lambda x: x[at], steps.next_obs)))
-        fresh = _best(self.q_function(spec).step(state.online, carry, obs)[1]).reshape(times.shape)
+        fresh = self.q_function(spec).step(state.online, carry, obs)[1].best().reshape(times.shape)
         return jnp.roll(rollout.values, -1, axis=0).at[at].set(fresh, unique_indices=True)
 
     def _deal(self, spec: Spec, key: jax.Array) -> jax.Array:
@@ -141,12 +150,12 @@ class PQN(Agent, kind="pqn"):
             return order
         return (jnp.arange(self.rollout_steps)[:, None] * spec.num_envs + order[:, None]).reshape(len(order), -1)
 
-    def _lesson(self, rollout: Rollout, flat: Transition, dealt: _Minibatch, key: jax.Array) -> Lesson:
+    def _lesson(self, rollout: Rollout, flat: Transition, dealt: _Minibatch, key: jax.Array, gauges: Metrics) -> Lesson:
         """A loss finds the λ-return in `reward`, with a `discount` of 0."""
         obs, next_obs = jax.tree.map(lambda x: _rows(x, dealt.position), (flat.obs, flat.next_obs))
         zeros = jnp.zeros_like(dealt.target)
         batch = Batch(obs, dealt.action, dealt.target, zeros, next_obs, zeros + 1, dealt.position)
-        lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _as_it_stands)
+        lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _as_it_stands, gauges)
         if not self.has_core:
             return lesson
         length, carries = self.rollout_steps, rollout.carries
@@ -166,14 +175,16 @@ class PQN(Agent, kind="pqn"):
             return tied._replace(params=bundle.opened(tied.params))
 
         def update(state: AgentState, dealt: _Minibatch) -> tuple[AgentState, Metrics]:
-            lesson, before = self._lesson(rollout, flat, dealt, noise_key), opened(state.online)
-            state, _, metrics = self._descend(
-                spec, state, tick, lambda online: self._objective(spec, lesson, opened(online), before, tick)
-            )
-            return self._with_statistics(spec, state, lesson, before), metrics
+            lesson = self._lesson(rollout, flat, dealt, noise_key, self.gauges(spec, tick))
+            state, _, metrics = self.study(spec, state, tick, lesson, opened)
+            return state, metrics
 
         order = self._deal(spec, key)
         batches = _Minibatch(order, take(flat.action, order), take(targets.ravel(), order), jnp.arange(count))
-        learned, sums = loops.summed(update, bundle.tie(state._replace(memory=None, carry=())), batches, count)
-        learned = bundle.untie(learned)._replace(memory=rollout, carry=state.carry)
-        return learned, {name: total / count for name, total in sums.items()}
+        learned, sums = loops.summed(
+            update, bundle.tie(AgentState(state.online, state.optimizer, None, None)), batches, count
+        )
+        learned = bundle.untie(learned)
+        return state._replace(online=learned.online, optimizer=learned.optimizer), {
+            name: total / count for name, total in sums.items()
+        }

@@ -48,9 +48,8 @@ class Sequences(Part):
         """The sequences that hold the steps that replay draws. One whose start is overwritten gives way to another."""
         draw_key, spare_key = jax.random.split(key)
         position, weight = replay.draw(spec, memory, draw_key, ticks, size)
-        slot, env = jnp.divmod(position, spec.num_envs)
+        tick, env = replay.locate(spec, position, ticks)
         kept = replay.length(spec)
-        tick = ticks - 1 - (ticks - 1 - slot) % kept
         oldest = jnp.where(ticks > kept, -(-(ticks - kept + self.burn_in) // self.length) * self.length, 0)
         spare = jax.random.bits(spare_key, (size,)) % (ticks - oldest).astype(jnp.uint32)
         return _Drawn(jnp.where(tick < oldest, oldest + spare.astype(jnp.int32), tick) // self.length, env, weight)

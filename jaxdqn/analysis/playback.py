@@ -16,12 +16,12 @@ from jaxdqn.envs.catalog import prefix_of
 from jaxdqn.envs.render import picture, renderer
 from jaxdqn.envs.wrappers import inner_state
 from jaxdqn.errors import InputError, bad_value, under
-from jaxdqn.evaluation import Episodes, Evaluation, evaluate
+from jaxdqn.evaluation import FINAL_EPISODES, Episodes, Evaluation, evaluate
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.naming import is_unnamed
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.policy import Policy
-from jaxdqn.settings import flatten, is_under, nest
+from jaxdqn.settings import AUTOMATIC, flatten, is_under, nest
 from jaxdqn.store import policies
 from jaxdqn.store.manifest import Manifest, read_manifest
 
@@ -54,7 +54,10 @@ def _check(epsilon: float, overrides: Overrides, *eval_keys: str) -> None:
 def _play_episodes(
     env: Env, q_function: QFunction, settings: Evaluation, epsilon: float, weights: Weights, key: jax.Array
 ) -> Episodes:
-    envs, is_outside = env.build(settings.episodes), env.source().is_outside
+    envs, is_outside = (
+        env.build(FINAL_EPISODES if settings.episodes == AUTOMATIC else settings.episodes),
+        env.source().is_outside,
+    )
     return evaluate(envs, q_function, weights, key, settings.max_steps, epsilon, is_outside)
 
 
@@ -73,7 +76,8 @@ def score(
     Each plays `episodes`, or else `eval.episodes` if `overrides` has it, or else 100.
     """
     _check(epsilon, overrides, "eval.episodes", "eval.max_steps")
-    changes = {"episodes": 100} | nest(overrides or {}).get("eval", {})
+    changes = nest(overrides or {}).get("eval", {})
+    changes = {"episodes": AUTOMATIC} | changes
     changes |= {} if episodes is None else {"episodes": episodes}
     manifest = read_manifest(directory)
     runs = runs or [run for run, record in enumerate(manifest.runs) if record.status != "pending"]

@@ -18,7 +18,9 @@ from jaxdqn.store.directory import writing
 def save_policy(path: Path, run: Run, program: Program, weights: Weights) -> None:
     agent, spec = run.settings.agent, program.loop.spec
     has_own_function = type(agent).q_function is not Agent.q_function
-    deciding = ("network", "head", "reward_scale", *(("core", "reward_clip") if agent.has_core else ()))
+    deciding = ["network", "head", "reward_scale"]
+    deciding += ["core", "reward_clip"] if agent.has_core else []
+    deciding += ["ensemble"] if agent.ensemble.members > 1 else []
     table = to_table(agent if has_own_function else {name: getattr(agent, name) for name in deciding})
     parts = (agent.network, agent.core, agent.head)
     is_ours = all(type(part).__module__.startswith("jaxdqn.") and not hasattr(part, "module") for part in parts)

@@ -12,6 +12,7 @@ from jaxdqn import loops
 from jaxdqn.admission.origins import origin_of
 from jaxdqn.driver.cadence import Cadence
 from jaxdqn.envs.source import Live
+from jaxdqn.evaluation import UNPLAYED, Episodes
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
 from jaxdqn.runtime.compiled import Compiled, most_spans
@@ -27,7 +28,16 @@ from jaxdqn.trainer import column, is_per_episode
 CHUNK_SECONDS = 0.5
 """How long the host leaves the device alone, and so how soon a signal is answered."""
 
-_LEADING = ("episode_return", "episode_length", "episodes", "eval_return", "eval_length", "eval_cut", "loss")
+_LEADING = (
+    "episode_return",
+    "episode_length",
+    "episodes",
+    "eval_return",
+    "eval_length",
+    "eval_cut",
+    "eval_episodes",
+    "loss",
+)
 
 
 class Chunk(NamedTuple):
@@ -53,6 +63,16 @@ def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]
 def _short(value: Any) -> float:
     """The shortest decimal that is the same float32."""
     return float(str(np.float32(value)))
+
+
+def _scores(episodes: Episodes, is_finite: bool) -> Row:
+    returns, lengths, cut = (x[episodes.lengths != UNPLAYED] for x in episodes)
+    return {
+        "eval_return": _short(returns.mean(dtype=float)) if is_finite else float("nan"),
+        "eval_length": _short(lengths.mean()),
+        "eval_cut": int(cut.sum()),
+        "eval_episodes": len(returns),
+    }
 
 
 class Wave:
@@ -174,12 +194,7 @@ class Wave:
         if self._scores is None and self._executor:
             played = self._executor.evaluate(self.iteration)
             self._scores = [
-                {
-                    "eval_return": _short(played.returns[slot].mean(dtype=float)) if finite else float("nan"),
-                    "eval_length": _short(played.lengths[slot].mean()),
-                    "eval_cut": int(played.cut[slot].sum()),
-                }
-                for slot, finite in enumerate(self._finite)
+                _scores(Episodes(*(x[slot] for x in played)), finite) for slot, finite in enumerate(self._finite)
             ]
         return self._scores or []
 

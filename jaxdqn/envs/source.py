@@ -52,6 +52,11 @@ class Source:
         """With sticky actions and frame skip. One built for `filming` need not begin a second episode."""
         raise NotImplementedError
 
+    def usual_limit(self, settings: "Env") -> int | None:
+        """The steps after which episodes are truncated, if that is known. It only sizes evaluations."""
+        limit = self.build(settings, 1).spec.time_limit
+        return limit if limit > 1 else None
+
     def film(self, states: Sequence[PyTree]) -> list[Any] | None:
         """The environment's own pictures of an episode, from its successive states [1, ...], or None if it has none."""
         return None

@@ -49,6 +49,7 @@ class NoCore(Core, kind="none"):
 
 
 class _Gated(Core):
+    sees_action: bool = True
     width: Count = 64
     """The size of the state."""
     span: Annotated[float, Field(ge=1)] = 100.0

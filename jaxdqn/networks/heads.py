@@ -1,6 +1,6 @@
 """Heads: from features to Q-values or to return distributions. M is the number of atoms or quantiles."""
 
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import flax.linen as nn
 import jax
@@ -8,52 +8,10 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import bad_value
-from jaxdqn.networks.kernels import best_action, dot, fence, over_actions
+from jaxdqn.networks.kernels import dot, fence, over_actions
 from jaxdqn.networks.passes import Pass
-from jaxdqn.networks.rescaling import squash, unsquash
-from jaxdqn.settings import Automatic, Count, Part, Positive, Widths
-
-
-def pick(values: jax.Array, action: jax.Array) -> jax.Array:
-    """values [B, A, ...] at action [B]. A masked sum, so that its gradient needs no scatter."""
-    chosen = action[:, None] == jnp.arange(values.shape[1])
-    return over_actions(jnp.where(chosen.reshape(chosen.shape + (1,) * (values.ndim - 2)), values, 0))
-
-
-class Prediction(NamedTuple):
-    q: jax.Array  # [B, A] expected values
-    mask: Any = None  # [B, A] legal actions, if the environment marks them
-    logits: Any = None  # [B, A, M] categorical heads
-    support: Any = None  # [M]
-    quantiles: Any = None  # [B, A, M] quantile heads
-    taus: Any = None  # [B, M]
-    is_rescaled: Any = None  # not None under value rescaling. The fields above are still plain values
-
-    def squashed(self, values: jax.Array) -> jax.Array:
-        """`values` in the space where errors are measured."""
-        return values if self.is_rescaled is None else squash(values)
-
-    def unsquashed(self) -> "Prediction":
-        """Takes a head's outputs for rescaled values, and its support's ends for plain ones."""
-        values = self._replace(is_rescaled=True)
-        if self.logits is not None:
-            support = unsquash(jnp.linspace(squash(self.support[0]), squash(self.support[-1]), len(self.support)))
-            return values._replace(q=jnp.sum(jax.nn.softmax(self.logits) * support, axis=-1), support=support)
-        if self.quantiles is not None:
-            return values._replace(q=unsquash(self.quantiles).mean(-1), quantiles=unsquash(self.quantiles))
-        return values._replace(q=unsquash(self.q))
-
-    def greedy(self) -> jax.Array:
-        """[B] the best legal action."""
-        return best_action(self._legal(self.q))
-
-    def log_softmax(self, temperature: jax.Array | float) -> jax.Array:
-        """[B, A] the log of the softmax policy over the legal actions."""
-        return jax.nn.log_softmax(self._legal(self.q / temperature))
-
-    def _legal(self, values: jax.Array) -> jax.Array:
-        # Finite, since a terminal state may have no legal action at all.
-        return values if self.mask is None else jnp.where(self.mask, values, -1e30)
+from jaxdqn.networks.predictions import Prediction
+from jaxdqn.settings import AUTOMATIC, Count, OrAuto, Part, Positive, Widths
 
 
 class NoisyDense(nn.Module):
@@ -85,6 +43,10 @@ class NoisyDense(nn.Module):
 
 
 class Head(Part):
+    # Its usual loss and priority grow as the rewards do, to these powers.
+    loss_degree: ClassVar[int] = 2
+    priority_degree: ClassVar[int] = 1
+
     hidden: Widths = ()
     """The widths of layers between the network and the output. A dueling head has them in each stream."""
     dueling: bool = False
@@ -102,6 +64,21 @@ class Head(Part):
 
     def resolve(self, gamma: float) -> Self:
         return self
+
+    @property
+    def has_free_unit(self) -> bool:
+        """Whether its outputs may be multiplied by a unit that follows the returns. Yours may say so too."""
+        return type(self).__call__.__module__ == __name__
+
+    @property
+    def has_automatic_support(self) -> bool:
+        return False
+
+    def output_layers(self, earlier: int = 0) -> list[str]:
+        """The names of the layers that its values are linear in, after `earlier` plain layers of its own."""
+        kind, first = ("NoisyDense", 0) if self.noisy else ("Dense", earlier)
+        depth = len(self.hidden) + 1
+        return [f"{kind}_{first + depth * stream + depth - 1}" for stream in range(1 + self.dueling)]
 
     def outputs(self, features: jax.Array, forward: Pass, per_action: int) -> jax.Array:
         """[..., F] to [..., A, per_action]."""
@@ -134,32 +111,65 @@ class Scalar(Head, kind="scalar"):
         return Prediction(self.outputs(features, forward, 1)[..., 0])
 
 
-class Categorical(Head, kind="c51"):
-    """Probabilities on a fixed support (Bellemare et al. 2017)."""
+class OnSupport(Head):
+    """Probabilities of evenly spaced values."""
+
+    loss_degree = 0
 
     atoms: Annotated[int, Field(ge=2, lt=2**31)] = 51
     """The size of the support."""
-    v_min: float | Automatic = "auto"
-    """The lowest return, in the environment's reward units. By default -1/(1-γ)."""
-    v_max: float | Automatic = "auto"
-    """The highest return. By default 1/(1-γ), which rewards within ±1 cannot exceed."""
+    v_min: OrAuto[float] = AUTOMATIC
+    """The lowest return, in the environment's reward units. By default it follows the returns."""
+    v_max: OrAuto[float] = AUTOMATIC
+    """The highest, likewise."""
 
     def resolve(self, gamma: float) -> Self:
-        ends = {}
-        for name, sign in (("v_min", -1), ("v_max", 1)):
-            if isinstance(getattr(self, name), str):
-                if isinstance(gamma, float) and gamma == 1:
-                    raise bad_value(name, "auto", "has no bound when gamma is 1. Give a number.")
-                ends[name] = sign / (1 - gamma)
-        head = self.update(ends)
-        if isinstance(head.v_min, float) and isinstance(head.v_max, float) and head.v_min >= head.v_max:
-            raise bad_value("v_min", head.v_min, f"must be below v_max, which is {head.v_max}.")
-        return head
+        if isinstance(self.v_min, float) and isinstance(self.v_max, float) and self.v_min >= self.v_max:
+            raise bad_value("v_min", self.v_min, f"must be below v_max, which is {self.v_max}.")
+        return self
+
+    @property
+    def has_automatic_support(self) -> bool:
+        return isinstance(self.v_min, str) or isinstance(self.v_max, str)
+
+    def output_layers(self, earlier: int = 0) -> list[str]:
+        return []
+
+    def ends(self, forward: Pass, margin: float = 1.0) -> tuple[Any, Any]:
+        """In the environment's reward units. Automatic ones are symmetric, so that 0 keeps its place as they grow."""
+        low, high = self.v_min, self.v_max
+        reach = margin * forward.reach / forward.reward_scale if self.has_automatic_support else None
+        if isinstance(low, str):
+            low = -reach if isinstance(high, str) else jnp.minimum(high, 0) - reach
+        return low, jnp.maximum(low, 0) + reach if isinstance(high, str) else high
+
+    def support(self, forward: Pass) -> jax.Array:
+        """[M] in the environment's reward units."""
+        raise NotImplementedError
 
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         logits = self.outputs(features, forward, self.atoms)
-        support = jnp.linspace(jnp.asarray(self.v_min), jnp.asarray(self.v_max), self.atoms) * forward.reward_scale
+        support = self.support(forward) * forward.reward_scale
         return Prediction(jnp.sum(jax.nn.softmax(logits) * support, axis=-1), logits=logits, support=support)
+
+
+class Categorical(OnSupport, kind="c51"):
+    """The distribution of returns (Bellemare et al. 2017)."""
+
+    priority_degree = 0
+
+    def support(self, forward: Pass) -> jax.Array:
+        low, high = self.ends(forward)
+        return jnp.linspace(jnp.asarray(low), jnp.asarray(high), self.atoms)
+
+
+class HLGauss(OnSupport, kind="hl_gauss"):
+    """A histogram trained towards a scalar target (Farebrother et al. 2024). `v_min` and `v_max` are its edges."""
+
+    def support(self, forward: Pass) -> jax.Array:
+        # Three spare bins at each end hold the tail of a target at the extent.
+        low, high = self.ends(forward, margin=self.atoms / max(self.atoms - 6, 1))
+        return low + (high - low) * (jnp.arange(self.atoms) + 0.5) / self.atoms
 
 
 def _midpoints(rows: int, count: int) -> jax.Array:
@@ -168,6 +178,8 @@ def _midpoints(rows: int, count: int) -> jax.Array:
 
 class Quantile(Head, kind="qr"):
     """Evenly spaced quantiles: QR-DQN (Dabney et al. 2018)."""
+
+    loss_degree = 1
 
     quantiles: Count = 32
     """How many."""
@@ -180,6 +192,8 @@ class Quantile(Head, kind="qr"):
 class Implicit(Head, kind="iqn"):
     """Quantiles at sampled levels: IQN (Dabney et al. 2018, eq. 4). Evaluation uses evenly spaced levels."""
 
+    loss_degree = 1
+
     cosines: Count = 64
     """The size of the cosine embedding."""
     act_samples: Count = 32
@@ -188,6 +202,9 @@ class Implicit(Head, kind="iqn"):
     """N, the levels of the online network in the loss."""
     target_samples: Count = 8
     """N', the levels of the target network in the loss."""
+
+    def output_layers(self, earlier: int = 0) -> list[str]:
+        return super().output_layers(earlier + 1)  # the cosines' embedding
 
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         count = {"online": self.online_samples, "target": self.target_samples}.get(forward.role, self.act_samples)

@@ -1,6 +1,6 @@
-"""Linen layers with the parameters and outputs of `flax.linen`'s, built on the faster kernels; and one more."""
+"""Linen layers with the parameters and outputs of `flax.linen`'s, built on the faster kernels; and two more."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -51,6 +51,16 @@ class LayerNorm(nn.Module):
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:], jnp.float32)
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:], jnp.float32)
         return kernels.add_bias(kernels.standardize(x.astype(jnp.float32), scale), bias).astype(x.dtype)
+
+
+class Watched(nn.Module):
+    """The identity. It shows a layer's output to `QFunction.activations`."""
+
+    NAME: ClassVar[str] = "activation"
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        self.sow("intermediates", self.NAME, x)
+        return x
 
 
 class BatchRenorm(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxdqn.networks.heads import Prediction
 from jaxdqn.networks.passes import Role
+from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.spec import Metrics, PyTree
 

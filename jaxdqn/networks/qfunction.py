@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import chex
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+from flax import traverse_util
 
 from jaxdqn.errors import InputError
-from jaxdqn.networks import foreign, inputs
-from jaxdqn.networks.heads import Head, Prediction
-from jaxdqn.networks.layers import BatchRenorm
+from jaxdqn.networks import foreign, inputs, units
+from jaxdqn.networks.heads import Head
+from jaxdqn.networks.layers import BatchRenorm, Watched
 from jaxdqn.networks.passes import Pass, Role
+from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.torsos import Network
 from jaxdqn.precision import in_32_bits
 from jaxdqn.spec import PyTree, Spec
@@ -24,6 +27,8 @@ class Weights(NamedTuple):
     params: PyTree
     stats: inputs.Stats
     state: dict[str, PyTree] = {}  # Flax's other collections, such as "batch_stats"
+    extent: Any = None  # [] of the returns, where the reward scale or a support is automatic. See `units`
+    prior: dict[str, PyTree] = {}  # an ensemble's untrained "params", and any "state" of theirs
 
 
 class Scope(nn.Module):
@@ -41,10 +46,25 @@ class QFunction:
     spec: Spec
     network: Network
     head: Head
-    reward_scale: Any = 1.0
+    reward_scale: Any = 1.0  # or "auto"
 
-    def _pass(self, role: Role, key: jax.Array | None) -> Pass:
-        return Pass(self.network, self.spec.num_actions, self.reward_scale, role, key)
+    @property
+    def scale(self) -> Any:
+        """Its values are the environment's times this."""
+        return units.fixed_scale(self.reward_scale)
+
+    @property
+    def single(self) -> "QFunction":
+        """Itself, or one member of an ensemble."""
+        return self
+
+    @property
+    def _has_unit(self) -> bool:
+        return isinstance(self.reward_scale, str)
+
+    def _pass(self, extent: Any, role: Role, key: jax.Array | None) -> Pass:
+        reach = None if extent is None else units.reach(extent)
+        return Pass(self.network, self.spec.num_actions, self.scale, role, key, reach)
 
     def _features(self, forward: Pass, x: PyTree) -> jax.Array:
         if self.network.batch_renorm:
@@ -57,16 +77,18 @@ class QFunction:
     def _values(self, forward: Pass, features: jax.Array) -> Prediction:
         values, shape = Scope(name="head")(self.head, features, forward), (len(features), self.spec.num_actions)
         chex.assert_shape(values.q, shape, custom_message="a head must return q [batch, actions]")
-        return values.unsquashed() if self.head.value_rescaling else values
+        return values.as_values(units.unit_of(forward.reach) if self._has_unit else None, self.head.value_rescaling)
 
     def _forward(self, forward: Pass, x: PyTree) -> Prediction:
         return self._values(forward, self._features(forward, x))
 
-    def _apply(self, weights: Weights, forward: Pass, part: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-        """What `part` gives, and the state that it leaves."""
+    def _apply(
+        self, weights: Weights, forward: Pass, part: Callable[..., Any], *arguments: Any, also: tuple[str, ...] = ()
+    ) -> tuple[Any, Any]:
+        """What `part` gives, and the state that it leaves, with the collections in `also`."""
         variables, keys = {"params": weights.params, **weights.state}, foreign.streams(forward.key)
         with forward.switching_layers():
-            return Scope().apply(variables, part, forward, *arguments, rngs=keys, mutable=list(weights.state))
+            return Scope().apply(variables, part, forward, *arguments, rngs=keys, mutable=[*weights.state, *also])
 
     def _masked(self, values: Prediction, obs: PyTree) -> Prediction:
         mask = self.spec.legal(obs)
@@ -75,31 +97,37 @@ class QFunction:
     @in_32_bits
     def init(self, key: jax.Array) -> Weights:
         """Fresh weights, with inputs that are not normalised."""
-        x, forward = inputs.scale(self.spec, {}, self.spec.zeros(1)), self._pass("eval", None)
+        extent = jnp.zeros(()) if self._has_unit or self.head.has_automatic_support else None
+        x, forward = inputs.scale(self.spec, {}, self.spec.zeros(1)), self._pass(extent, "eval", None)
         with forward.switching_layers():
             state = dict(nn.unbox(Scope().init(foreign.streams(key), self._forward, forward, x)))
-        return Weights(state.pop("params"), {}, state)
+        return Weights(state.pop("params"), {}, state, extent)
 
     @in_32_bits
     def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
-        """Values, in scaled reward units, of raw observations [B, ...]."""
+        """The values of raw observations [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
-        return self._masked(self._apply(weights, self._pass(role, key), self._forward, x)[0], obs)
+        return self._masked(self._apply(weights, self._pass(weights.extent, role, key), self._forward, x)[0], obs)
 
     def _stateful(self, forward: Pass, x: PyTree) -> Any:
         return self._forward(forward, x)
 
     def updated_state(self, weights: Weights, obs: PyTree, key: jax.Array) -> dict[str, PyTree]:
         """The running statistics, after a learning pass over `obs` [B, ...]."""
-        if not weights.state:
-            return weights.state
         x = inputs.scale(self.spec, weights.stats, obs)
-        state = dict(nn.unbox(self._apply(weights, self._pass("online", key), self._stateful, x)[1]))
+        state = dict(nn.unbox(self._apply(weights, self._pass(weights.extent, "online", key), self._stateful, x)[1]))
         if len(jax.tree.leaves(state)) != len(jax.tree.leaves(weights.state)):
             raise InputError(
                 f"has state that grows with every call ({sorted(state)}), as `sow`'s does.", "agent.network"
             )
         return state
+
+    def activations(self, weights: Weights, obs: PyTree) -> list[jax.Array]:
+        """[B, ..., units] of each of the network's layers. Of a Flax module of the user's, only the features."""
+        x, forward = inputs.scale(self.spec, weights.stats, obs), self._pass(weights.extent, "eval", None)
+        features, sown = self._apply(weights, forward, self._features, x, also=("intermediates",))
+        layers = traverse_util.flatten_dict(sown.get("intermediates", {}))
+        return [x for path, (x, *_) in layers.items() if path[-1] == Watched.NAME] or [features]
 
     def start(self, rows: int) -> PyTree:
         """The carry of `rows` episodes that are about to begin."""

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxdqn.errors import InputError
-from jaxdqn.networks import inputs
+from jaxdqn.networks import inputs, units
 from jaxdqn.networks.cores import Core
-from jaxdqn.networks.heads import Prediction
 from jaxdqn.networks.passes import Pass, Role
+from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Scope, Weights
 from jaxdqn.precision import in_32_bits
 from jaxdqn.spec import PyTree, merge_leading, shaped_reward
@@ -83,22 +83,23 @@ class Recurrent(QFunction):
     def unroll(self, weights: Weights, state: PyTree, seen: Seen, role: Role, key: jax.Array | None) -> Unrolled:
         """Along sequences, from the core's `state` [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, merge_leading(seen.obs))
-        return self._apply(weights, self._pass(role, key), self._unroll, state, x, seen.last_action, seen.last_reward)[
-            0
-        ]
+        reward = units.in_units(seen.last_reward, weights.extent) if self._has_unit else seen.last_reward
+        return self._apply(
+            weights, self._pass(weights.extent, role, key), self._unroll, state, x, seen.last_action, reward
+        )[0]
 
     @in_32_bits
     def read_out(
         self, weights: Weights, outputs: jax.Array, obs: PyTree, role: Role, key: jax.Array | None
     ) -> Prediction:
         """The values of the core's `outputs` [rows, W], with the mask of their observations."""
-        return self._masked(self._apply(weights, self._pass(role, key), self._values, outputs)[0], obs)
+        return self._masked(self._apply(weights, self._pass(weights.extent, role, key), self._values, outputs)[0], obs)
 
     @in_32_bits
     def start(self, rows: int) -> Carry:
         def first_state(key: jax.Array) -> PyTree:
-            x = inputs.scale(self.spec, {}, self.spec.zeros(1))
-            return self._apply(self.init(key), self._pass("eval", None), self._first_steps, x)[0].states
+            x, weights = inputs.scale(self.spec, {}, self.spec.zeros(1)), self.init(key)
+            return self._apply(weights, self._pass(weights.extent, "eval", None), self._first_steps, x)[0].states
 
         likes = jax.eval_shape(first_state, jax.random.key(0))
         state = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[2:]), x.dtype), likes)
@@ -112,5 +113,5 @@ class Recurrent(QFunction):
         return carry._replace(state=state), self.read_out(weights, outputs, obs, role, key)
 
     def after(self, carry: Carry, action: jax.Array, reward: jax.Array, done: jax.Array) -> Carry:
-        reward = shaped_reward(reward, self.reward_clip, self.reward_scale).astype(jnp.float32)
+        reward = shaped_reward(reward, self.reward_clip, self.scale).astype(jnp.float32)
         return Carry(carry.state, jnp.where(done, NO_ACTION, action).astype(jnp.int32), reward)

@@ -12,7 +12,7 @@ from jaxdqn.naming import lookup
 from jaxdqn.networks import foreign, kernels, layers
 from jaxdqn.networks.passes import Pass
 from jaxdqn.settings import Count, Part, Positive, Widths
-from jaxdqn.spec import PyTree, Spec
+from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, PyTree, Spec
 
 Padding = Literal["valid", "same"] | Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -53,7 +53,7 @@ class Network(Part):
         return layers.Dense(width, **options)(x)
 
     def activate(self, x: jax.Array) -> jax.Array:
-        return kernels.relu(layers.LayerNorm()(x) if self.layer_norm else x)
+        return layers.Watched()(kernels.relu(layers.LayerNorm()(x) if self.layer_norm else x))
 
     def _mlp(self, obs: PyTree, widths: tuple[int, ...]) -> jax.Array:
         x = jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(obs)], axis=-1)
@@ -74,7 +74,34 @@ class MLP(Network, kind="mlp"):
         return self._mlp(obs, self.hidden)
 
 
-class CNN(Network, kind="cnn"):
+class Convolutional(Network):
+    """`convolve` over every [H, W, C] leaf, then an MLP."""
+
+    channels: Widths
+    hidden: Widths
+
+    def __call__(self, obs: PyTree) -> jax.Array:
+        leaves = jax.tree.leaves(obs)
+        if all(x.ndim != 4 for x in leaves):
+            raise bad_value("agent.network", self.kind, "needs observations shaped [H, W, C]. Use 'mlp'.")
+        return self._mlp([kernels.fence(self.convolve(x)) if x.ndim == 4 else x for x in leaves], self.hidden)
+
+    def convolve(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def conv(self, x: jax.Array, channels: int, size: int, stride: int = 1, padding: Padding = "same") -> jax.Array:
+        return layers.Conv(channels, size=size, stride=stride, padding=padding, **self._options())(x)
+
+    def by_layer(self, **lists: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Each of `channels`, with its entry of each list."""
+        for name, values in lists.items():
+            if len(values) != len(self.channels):
+                reason = f"needs one entry for each of the {len(self.channels)} in `channels`."
+                raise bad_value(f"agent.network.{name}", list(values), reason)
+        return list(zip(self.channels, *lists.values(), strict=True))
+
+
+class CNN(Convolutional, kind="cnn"):
     """Convolutions over every [H, W, C] leaf, then an MLP. The defaults suit MinAtar."""
 
     channels: Widths = (16,)
@@ -90,27 +117,16 @@ class CNN(Network, kind="cnn"):
     hidden: Widths = (128,)
     """The widths of the dense layers."""
 
-    def __call__(self, obs: PyTree) -> jax.Array:
-        leaves = jax.tree.leaves(obs)
-        if all(x.ndim != 4 for x in leaves):
-            raise bad_value("agent.network", "cnn", "needs observations shaped [H, W, C]. Use 'mlp'.")
-        return self._mlp([self._convolve(x) if x.ndim == 4 else x for x in leaves], self.hidden)
-
-    def _convolve(self, x: jax.Array) -> jax.Array:
+    def convolve(self, x: jax.Array) -> jax.Array:
         pools = self.pools or (1,) * len(self.channels)
-        for name, values in {"kernels": self.kernels, "strides": self.strides, "pools": pools}.items():
-            if len(values) != len(self.channels):
-                reason = f"needs one entry for each of the {len(self.channels)} in `channels`."
-                raise bad_value(f"agent.network.{name}", list(values), reason)
-        for channels, size, stride, pool in zip(self.channels, self.kernels, self.strides, pools, strict=True):
+        for channels, size, stride, pool in self.by_layer(kernels=self.kernels, strides=self.strides, pools=pools):
             extra = {"valid": 0, "same": size - 1}[self.padding] if isinstance(self.padding, str) else 2 * self.padding
             if (min(x.shape[1:3]) + extra - size) // stride + 1 < pool:
                 reason = f"nothing is left of a {x.shape[1]}×{x.shape[2]} image. Use smaller kernels or strides."
                 raise bad_value("agent.network.kernels", list(self.kernels), reason)
-            conv = layers.Conv(channels, size=size, stride=stride, padding=self.padding, **self._options())
-            x = self.activate(conv(x))
+            x = self.activate(self.conv(x, channels, size, stride, self.padding))
             x = kernels.max_pool(x, pool) if pool > 1 else x
-        return kernels.fence(x)
+        return x
 
 
 class Custom(Network, kind="custom"):
@@ -133,11 +149,10 @@ class _Adopt(nn.Module):
 
 def default_network(spec: Spec) -> Network:
     """An MLP for vectors, one convolution for small grids, and the Nature CNN for screens."""
-    side = min((min(leaf.shape[:2]) for leaf in spec.leaves if leaf.is_image), default=0)
     # Such worlds tend to pay 1 at their end. Random first values are as large as that, and take long to fade.
     start: dict[str, Any] = (
         {"init_output": 0.0} if any(leaf.is_image and leaf.categories for leaf in spec.leaves) else {}
     )
-    if side >= 36:
+    if spec.image_side >= SCREEN_SIDE:
         return CNN(channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,), **start)
-    return CNN(**start) if side >= 3 else MLP(**start)
+    return CNN(**start) if spec.image_side >= GRID_SIDE else MLP(**start)

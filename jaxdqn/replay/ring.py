@@ -72,6 +72,11 @@ class Replay(Part):
         """Positions [B] among the written ones (slot·N + environment), and their weights [B]."""
         raise NotImplementedError
 
+    def locate(self, spec: Spec, position: jax.Array, ticks: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The tick and the environment of each position, once `ticks` steps are written."""
+        slot, env = jnp.divmod(position, spec.num_envs)
+        return ticks - 1 - (ticks - 1 - slot) % self.length(spec), env
+
     def reprioritize(self, state: ReplayState, position: jax.Array, priority: jax.Array) -> ReplayState:
         return state
 

@@ -25,7 +25,7 @@ def _temporaries(program: Program) -> int:
     """What an iteration or an evaluation writes, and half as much again."""
     acting, learning = (sum(_written(phase.jaxpr.jaxpr)) for phase in (program.collect, program.learn))
     worlds = loops.nbytes((program.typed_state.env, program.typed_state.obs))
-    evaluating = (acting + worlds) * program.settings.eval.episodes / program.loop.spec.num_envs
+    evaluating = (acting + worlds) * program.loop.rounds.size / program.loop.spec.num_envs
     return int(1.5 * max(acting + learning, evaluating))
 
 

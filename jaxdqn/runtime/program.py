@@ -223,7 +223,9 @@ class Program:
     def evaluate(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Episodes:
         loop, typed = self._bind(hyper), self._typed(state)
         key = loop.evaluation_key(typed.seed, iteration)
-        return loop.trainer.evaluate(typed, key) if self._overrides("evaluate") else loop.evaluate(typed, key)
+        if self._overrides("evaluate"):
+            return loop.trainer.evaluate(typed, key)
+        return loop.evaluate(typed, key, is_final=iteration == loop.iterations)
 
     def probe(self, settings: Experiment, weights: Weights, observations: Arrays) -> jax.Array:
         """[rows, A] the values that a run with these settings gives, for a policy's `Probe`."""

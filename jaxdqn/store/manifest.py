@@ -85,6 +85,7 @@ class Manifest(_Model):
     code: dict[str, Code] = {}
     checked: str = ""  # a digest of the last request that every point was checked against
     kept: dict[str, Any] = {}  # defaults that have changed since, which its runs keep unless they are set
+    has_former_defaults: bool = False  # it keeps those in `migrations.former_defaults` too
     columns: list[str] = []  # of the metrics, in order
     journals: dict[int, Stamp] = {}  # of what is known to have reached the disk
     table: TableStamp = TableStamp()

@@ -8,12 +8,13 @@ import csv
 import io
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from jaxdqn.errors import InputError
 
-FORMAT = 2
+FORMAT = 3
 
 IMPORTED = 0
 """The journal that holds the rows read from a metrics.csv, which was format 1's only record of them."""
@@ -24,14 +25,41 @@ ADDED_SETTINGS = {
     "agent.network.batch_renorm": False,
     "agent.core.kind": "none",
     "agent.head.value_rescaling": False,
+    "agent.ensemble.members": 1,
+    "agent.ensemble.prior_scale": 3.0,
+    "agent.ensemble.share": 0.5,
+    "agent.resets.every_steps": "none",
+    "agent.resets.until_steps": "85%",
+    "agent.resets.keep": 0.8,
+    "agent.resets.keep_head": 0.0,
+    "agent.dormant_below": "none",
+    "agent.explorer.relative": "auto",
     "agent.sequences.length": 32,
     "agent.sequences.burn_in": 8,
     "agent.sequences.priority_mix": 0.9,
 }
 """Since format 1, with their defaults. At those they are no part of a directory's name, so older names still hold."""
 
-_NOW_AUTOMATIC = {"agent.batch_size": 64, "agent.rollout_steps": 1, "agent.minibatches": 4}
-"""With the defaults that they had, which a directory's name still goes by."""
+_NOW_AUTOMATIC = {
+    "agent.lr": 3e-3,
+    "agent.reward_scale": 1.0,
+    "agent.rollout_steps": 1,
+    "agent.updates_per_iteration": 1,
+    "agent.batch_size": 64,
+    "agent.trace_decay": 0.65,
+    "agent.minibatches": 4,
+    "agent.loss.delta": 1.0,
+    "agent.loss.kappa": 1.0,
+    "agent.bootstrap.temperature": 0.03,
+    "agent.bootstrap.clip": -1.0,
+    "eval.episodes": 16,
+}
+"""With the defaults that they had up to format 2."""
+
+_RETUNED = {"agent.n_step": (3, 5), "agent.explorer.epsilon.end": (0.01, 0.05)}
+"""Today's default, and that up to format 2."""
+
+_FORMER_TEMPERATURE = {"kind": "linear", "start": 1.0, "end": 0.05, "steps": "20%"}
 
 RENAMED_ARRAYS: dict[str, str] = {}
 """A checkpoint's arrays are named by their fields' path. After renaming a field, map its old path to the new one."""
@@ -39,10 +67,29 @@ RENAMED_ARRAYS: dict[str, str] = {}
 _COUNTS = ("run", "step", "updates", "episodes", "eval_cut")
 
 
-def naming(settings: dict[str, Any]) -> dict[str, Any]:
+def _former(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    automatic = {key: value for key, value in _NOW_AUTOMATIC.items() if settings.get(key) == "auto"}
+    return automatic | {k: then for k, (now, then) in _RETUNED.items() if k not in given and settings.get(k) == now}
+
+
+def former_defaults(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """What a directory from before format 3 keeps, for those of the dotted `settings` that are at today's defaults."""
+    former = _former(settings, given)
+    if settings.get("agent.head.kind") == "c51" and settings["agent.gamma"] < 1:
+        ends = {f"agent.head.v_{end}": sign / (1 - settings["agent.gamma"]) for end, sign in (("min", -1), ("max", 1))}
+        former |= {key: value for key, value in ends.items() if settings[key] == "auto"}
+    return former
+
+
+def naming(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     """The dotted `settings` as format 1 would have had them, which is what a directory is named after."""
-    former = {key: value for key, value in _NOW_AUTOMATIC.items() if settings.get(key) == "auto"}
-    return {k: v for k, v in (settings | former).items() if k not in ADDED_SETTINGS or ADDED_SETTINGS[k] != v}
+    settings = settings | _former(settings, given)
+    if [settings.get(f"agent.explorer.epsilon.{name}") for name in ("kind", "end")] == ["auto", 0.05]:
+        del settings["agent.explorer.epsilon.end"]  # presets now spell out what was the default
+    if settings.get("agent.explorer.temperature.kind") == "auto":
+        del settings["agent.explorer.temperature.kind"]
+        settings = {f"agent.explorer.temperature.{k}": v for k, v in _FORMER_TEMPERATURE.items()} | settings
+    return {k: v for k, v in settings.items() if k not in ADDED_SETTINGS or ADDED_SETTINGS[k] != v}
 
 
 def with_added(agent: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +112,7 @@ def manifest(data: dict[str, Any]) -> dict[str, Any]:
             run["journals"] = {IMPORTED: 0}
             if run["status"] == "finished":
                 run["scores"] = {data["settings"][run["setting"]]["values"]["steps"]: run["eval_return"]}
-    return data | {"format": FORMAT}
+    return data | {"format": FORMAT} | ({"has_former_defaults": True} if data["format"] < 3 else {})
 
 
 def index(data: dict[str, Any], folder: str) -> dict[str, Any]:

@@ -100,7 +100,14 @@ def _skeleton(paths: Sequence[Sequence[Any]]) -> Any:
 def save(directory: Path, run: int, policy: SavedPolicy) -> None:
     spec, probe = policy.spec, policy.probe
     stats = {name: moments._asdict() for name, moments in policy.weights.stats.items()}
-    tree = {"params": policy.weights.params, "stats": stats, "state": policy.weights.state}
+    tree = {
+        "params": policy.weights.params,
+        "stats": stats,
+        "state": policy.weights.state,
+        "prior": policy.weights.prior,
+    }
+    if policy.weights.extent is not None:
+        tree["extent"] = policy.weights.extent
     if probe:
         tree["probe"] = {"q": probe.q, "observations": {str(i): x for i, x in enumerate(probe.observations)}}
     arrays = traverse_util.flatten_dict(tree)
@@ -155,7 +162,7 @@ def load(directory: Path, manifest: Manifest, run: int) -> SavedPolicy:
     except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged ({error}).") from error
     stats = {name: Moments(**moments) for name, moments in tree.get("stats", {}).items()}
-    weights = Weights(tree["params"], stats, tree.get("state", {}))
+    weights = Weights(tree["params"], stats, tree.get("state", {}), tree.get("extent"), tree.get("prior", {}))
     probe = None
     if "probe" in tree:
         probe = Probe(list(tree["probe"]["observations"].values()), tree["probe"]["q"], about["probed_on"])

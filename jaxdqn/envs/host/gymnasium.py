@@ -38,6 +38,7 @@ class Gymnasium(Outside):
         self._make, self._origin, self._options = make, origin, options
         self._specs: dict[str, tuple[Spec, Callable[[np.ndarray], Any]]] = {}
         self._has_generators = False
+        self._limit: Any = None
         self._idle: list[Worker] = []  # kept between a run's evaluations, since one takes 0.3 s to start
         self._open, self._counting = 0, threading.Lock()
 
@@ -47,6 +48,8 @@ class Gymnasium(Outside):
                 spec = spaces.spec_of(env, encoding)
                 self._specs[encoding] = spec, spaces.translator(env.action_space, spec.action_parts)
                 self._has_generators = bool(shared_generators(self._make, env))
+                # MiniGrid keeps its own limit.
+                self._limit = getattr(env.spec, "max_episode_steps", None) or getattr(env.unwrapped, "max_steps", None)
             if encoding == "auto":
                 learning.check_wrappers(self._make, env)
         return self._specs[encoding]
@@ -96,6 +99,10 @@ class Gymnasium(Outside):
         )
         begin = functools.partial(self._begin, recipe, 0 if filming else settings.workers)
         return HostEnv(begin, translate, self.sized(spec, num_envs))
+
+    def usual_limit(self, settings: "Env") -> int | None:
+        self._spec(settings.encoding)
+        return -(-self._limit // settings.frame_skip) if isinstance(self._limit, int) and self._limit > 0 else None
 
     def film(self, states: Sequence[PyTree]) -> list[Any] | None:
         group = Session.of(states[0]).simulators

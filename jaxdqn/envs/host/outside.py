@@ -21,4 +21,4 @@ class Outside(Source):
         check_cpu_backend()
         if num_envs > MAX_ENVS:
             raise InputError(f"on the host, env.num_envs and eval.episodes are at most {MAX_ENVS:,}, not {num_envs:,}.")
-        return dataclasses.replace(spec, num_envs=num_envs)
+        return dataclasses.replace(spec, num_envs=num_envs, on_host=True)

@@ -115,6 +115,16 @@ def max_pool(x: jax.Array, size: int) -> jax.Array:
     return x[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size, channels).max((2, 4))
 
 
+def sliding_max(x: jax.Array, size: int, stride: int) -> jax.Array:
+    """Pools [B, H, W, C] with "same" padding, an axis at a time. Its gradient needs no scatter either."""
+    for axis in (1, 2):
+        (pads,) = lax.padtype_to_pads([x.shape[axis]], [size], [stride], "SAME")
+        x = jnp.pad(x, [pads if other == axis else (0, 0) for other in range(4)], constant_values=-jnp.inf)
+        ends = x.shape[axis] - size + 1
+        x = functools.reduce(jnp.maximum, (lax.slice_in_dim(x, i, i + ends, stride, axis) for i in range(size)))
+    return x
+
+
 def over_actions(x: jax.Array) -> jax.Array:
     """[B, A, ...] summed over A. A CPU vectorises that only along the last axis, or written out."""
     if x.ndim > 2:

@@ -1,0 +1,64 @@
+"""From a batch to the number that an update descends, in the same way for every agent."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.agents.histories import History, WithHistory
+from jaxdqn.losses import Loss, LossOutput
+from jaxdqn.networks.ensembles import Members, as_member, own_parts
+from jaxdqn.networks.nets import Nets
+from jaxdqn.networks.passes import Role
+from jaxdqn.networks.predictions import Prediction
+from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.spec import Batch, Metrics, PyTree
+
+
+class Lesson(NamedTuple):
+    """What one update learns from."""
+
+    batch: Batch
+    key: jax.Array  # for the networks' noise
+    bootstrap: Callable[..., Any]
+    gauges: Metrics
+    history: History | None = None  # with a core
+    masks: Any = None  # [K, B] with an ensemble: the transitions that each member learns from
+
+    def _losses(self, loss: Loss, values: Callable[..., Prediction], online: Weights, target: Weights) -> LossOutput:
+        output = LossOutput(*loss(Nets(values, online, target, self.key, self.bootstrap, self.gauges), self.batch))
+        message = "a loss must return (loss [batch], priority [batch], metrics)"
+        chex.assert_shape([output.loss, output.priority], self.batch.action.shape, custom_message=message)
+        return output
+
+    def _of_members(
+        self, loss: Loss, members: Members, values: Callable[..., Prediction], online: Weights, target: Weights
+    ) -> LossOutput:
+        """Each member has a loss and a target of its own."""
+
+        def with_prior(weights: Weights, obs: PyTree, role: Role, key: jax.Array) -> Prediction:
+            return members.with_prior(weights, obs, values(weights, obs, role, key))
+
+        def of_one(own_online: PyTree, own_target: PyTree) -> LossOutput:
+            return self._losses(loss, with_prior, as_member(online, own_online), as_member(target, own_target))
+
+        each = jax.vmap(of_one)(own_parts(online), own_parts(target))
+        masked = jnp.where(self.masks, each.loss, 0) / members.ensemble.share
+        return jax.tree.map(lambda x: x.mean(0), LossOutput(masked, jnp.abs(each.priority), each.metrics))
+
+    def objective(
+        self, loss: Loss, q_function: QFunction, online: Weights, target: Weights
+    ) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
+        """The weighted mean of `loss`, with its priorities [B] and metrics."""
+        values: Any = q_function.single
+        values = WithHistory(values, self.batch, self.history) if self.history else values
+        if isinstance(q_function, Members):
+            losses, priority, metrics = self._of_members(loss, q_function, values, online, target)
+        else:
+            losses, priority, metrics = self._losses(loss, values, online, target)
+        if self.history:  # steps that only fill a sequence are in no mean
+            counts = self.batch.weight > 0
+            metrics = {k: jnp.mean(x, where=counts) if jnp.shape(x) == counts.shape else x for k, x in metrics.items()}
+        return jnp.mean(self.batch.weight * losses), (priority, metrics)

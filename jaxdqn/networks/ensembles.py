@@ -1,0 +1,143 @@
+"""Several heads on one network, each with a fixed random prior (Osband et al. 2016, 2018). K is their number."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+from pydantic import Field
+
+from jaxdqn.networks.heads import OnSupport, Scalar
+from jaxdqn.networks.passes import Role
+from jaxdqn.networks.predictions import Prediction
+from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.precision import in_32_bits
+from jaxdqn.settings import Part
+from jaxdqn.spec import PyTree
+
+
+class Ensemble(Part):
+    members: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Heads that share the network and the core. One acts for each training episode, and their mean is evaluated."""
+    prior_scale: Annotated[float, Field(ge=0)] | None = 3.0
+    """With several, each adds this times the output of an untrained network. `none` leaves that out."""
+    share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """With several, the chance that a member learns from a given transition."""
+
+    def masks(self, key: jax.Array, tick: jax.Array, env: jax.Array) -> jax.Array:
+        """[K, B] which members learn from each transition. They follow from its place in the run, so none is stored."""
+
+        def of_one(tick: jax.Array, env: jax.Array) -> jax.Array:
+            return jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, tick), env), (self.members,))
+
+        return jax.vmap(of_one, out_axes=1)(tick, env) < self.share
+
+
+def _with_head(params: PyTree, head: PyTree) -> PyTree:
+    return params | {"head": head}
+
+
+def own_parts(weights: Weights) -> tuple[PyTree, PyTree]:
+    """[K, ...] the heads of the members and of their priors."""
+    return weights.params["head"], weights.prior["params"]["head"] if weights.prior else None
+
+
+def as_member(weights: Weights, own: tuple[PyTree, PyTree]) -> Weights:
+    """The weights of the member whose `own_parts` these are."""
+    head, priors_head = own
+    prior = weights.prior and weights.prior | {"params": _with_head(weights.prior["params"], priors_head)}
+    return weights._replace(params=_with_head(weights.params, head), prior=prior)
+
+
+def _merged(each: Prediction, merge: Callable[[jax.Array], jax.Array]) -> Prediction:
+    """One prediction from K. `merge` is linear, and takes [K, B, ...] to [B, ...]."""
+    logits = None if each.logits is None else jnp.log(merge(jax.nn.softmax(each.logits)) + 1e-30)
+    quantiles = None if each.quantiles is None else merge(each.quantiles)
+    return jax.tree.map(lambda x: x[0], each)._replace(q=merge(each.q), logits=logits, quantiles=quantiles)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Members(QFunction):
+    member: QFunction
+    ensemble: Ensemble
+
+    @property
+    def single(self) -> QFunction:
+        return self.member
+
+    @property
+    def _prior(self) -> QFunction:
+        """It has a network of its own, since trained features would not be a prior, and no memory."""
+        network, head = self.network.replace(init_output=1.0), self.head
+        plain = {"noisy": False, "value_rescaling": False}
+        head = head.update(plain) if isinstance(head, OnSupport) else Scalar(hidden=head.hidden)
+        return QFunction(self.spec, network, head)
+
+    def with_prior(self, weights: Weights, obs: PyTree, values: Prediction) -> Prediction:
+        """Of one member. A prior shifts values and quantiles, and adds to logits."""
+        if not weights.prior:
+            return values
+        fixed = weights._replace(params=weights.prior["params"], state=weights.prior.get("state", {}))
+        prior = self._prior(jax.lax.stop_gradient(fixed), obs)
+        if prior.logits is not None:
+            return values.with_logits(values.logits + self.ensemble.prior_scale * prior.logits)
+        shift = self.ensemble.prior_scale * values.one * prior.q
+        quantiles = None if values.quantiles is None else values.quantiles + shift[..., None]
+        return values._replace(q=values.q + shift, quantiles=quantiles)
+
+    def _stacked(self, q_function: QFunction, key: jax.Array) -> Weights:
+        shared_key, heads_key = jax.random.split(key)
+        weights = q_function.init(shared_key)
+        heads = jax.vmap(lambda key: q_function.init(key).params["head"])(
+            jax.random.split(heads_key, self.ensemble.members)
+        )
+        return weights._replace(params=_with_head(weights.params, heads))
+
+    @in_32_bits
+    def init(self, key: jax.Array) -> Weights:
+        own_key, prior_key = jax.random.split(key)
+        weights = self._stacked(self.member, own_key)
+        if self.ensemble.prior_scale is None:
+            return weights
+        prior = self._stacked(self._prior, prior_key)
+        return weights._replace(prior={"params": prior.params} | ({"state": prior.state} if prior.state else {}))
+
+    def _each(self, weights: Weights, carry: PyTree, obs: PyTree, role: Role, key: Any) -> tuple[PyTree, Prediction]:
+        """What the members share is computed once."""
+
+        def one(own: tuple[PyTree, PyTree]) -> tuple[PyTree, Prediction]:
+            members = as_member(weights, own)
+            following, values = self.member.step(members, carry, obs, role, key)
+            return following, self.with_prior(members, obs, values)
+
+        carries, each = jax.vmap(one)(own_parts(weights))
+        return jax.tree.map(lambda x: x[0], carries), each
+
+    def step(
+        self, weights: Weights, carry: PyTree, obs: PyTree, role: Role = "eval", key: jax.Array | None = None
+    ) -> tuple[PyTree, Prediction]:
+        carry, each = self._each(weights, carry, obs, role, key)
+        return carry, _merged(each, lambda x: x.mean(0))
+
+    def step_as(
+        self, member: jax.Array, weights: Weights, carry: PyTree, obs: PyTree, key: jax.Array
+    ) -> tuple[PyTree, Prediction]:
+        """Acting, with each row valued by its own `member` [B]."""
+        carry, each = self._each(weights, carry, obs, "act", key)
+        return carry, _merged(each, lambda x: x[member, jnp.arange(len(member))])
+
+    def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
+        return self.step(weights, (), obs, role, key)[1]
+
+    def _first(self, weights: Weights) -> Weights:
+        return as_member(weights, jax.tree.map(lambda x: x[0], own_parts(weights)))
+
+    def updated_state(self, weights: Weights, obs: PyTree, key: jax.Array) -> dict[str, PyTree]:
+        return self.member.updated_state(self._first(weights), obs, key)
+
+    def start(self, rows: int) -> PyTree:
+        return self.member.start(rows)
+
+    def after(self, carry: PyTree, action: jax.Array, reward: jax.Array, done: jax.Array) -> PyTree:
+        return self.member.after(carry, action, reward, done)
