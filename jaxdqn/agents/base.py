@@ -163,7 +163,7 @@ class Agent(Part):
         else:
             carry, values = q_function.step(online, state.carry, obs, "act", noise_key)
         if state.evidence and self.head.has_automatic_support:
-            state = state._replace(evidence=state.evidence.with_values(values.best() / units.reach(online.extent)))
+            state = state._replace(evidence=state.evidence.with_values(values.best(), units.reach(online.extent)))
         action = self.explorer(key, values._replace(q=values.q / q_function.scale), self._explorer_step(spec, tick))
         return state._replace(online=online, carry=carry), action.astype(jnp.int32), values
 
@@ -193,7 +193,7 @@ class Agent(Part):
         """Comes before each `learn`. It brings the extent up to date, and makes any reset that is due."""
         if evidence := state.evidence:
             extent = evidence.extent(state.online.extent, self.updates())
-            state = self._with_extent(state._replace(evidence=evidence._replace(pressure=jnp.zeros(()))), extent)
+            state = self._with_extent(state._replace(evidence=evidence._replace(pressure=jnp.zeros(2))), extent)
         if self.resets.every_steps is None:
             return state
 
@@ -268,12 +268,12 @@ class Agent(Part):
     def _with_extent(self, state: AgentState, extent: jax.Array) -> AgentState:
         """Values are kept where output layers can make up for it. Before the first reward they meant nothing."""
         online, is_automatic = state.online, isinstance(self.reward_scale, str)
-        growth = units.reach(extent) / units.reach(online.extent)
+        growth = units.unit_of(extent) / units.unit_of(online.extent)
         state = state._replace(online=online._replace(extent=extent))
         layers = self.head.output_layers() if is_automatic else []
         if not layers or online.prior:  # a prior stays in proportion to the extent
             return self.revalued(state, growth) if layers or self.head.has_automatic_support else state
-        factor = jnp.where(online.extent > 0, 1 / growth, 1)
+        factor = jnp.where(online.extent.any(), 1 / growth, 1)
         params, target = (tree and scale_layers(tree, layers, factor) for tree in (online.params, state.target))
         return self.revalued(
             state._replace(online=state.online._replace(params=params), target=target), growth * factor

@@ -14,26 +14,36 @@ GROWTH = 0.002
 """In each update, while values press on a support's end. It is slow, since values stretch with their support."""
 
 
+def _sides(x: jax.Array) -> jax.Array:
+    """[..., N] to [..., 2]: how far the entries go below and above 0."""
+    return jnp.stack([-x, x], axis=-2).max(axis=-1, initial=0)
+
+
 class Evidence(NamedTuple):
+    """Each pair is for the two sides of 0."""
+
     running: jax.Array  # [N] each episode's rewards so far, with the older ones discounted
-    largest: jax.Array  # [] in size, of those sums and of single rewards
-    bound: jax.Array  # [] which no return can pass, with such rewards as have been seen
-    pressure: jax.Array  # [] the largest greedy value since the last update, as a share of the extent
+    largest: jax.Array  # [2] of those sums, and of single rewards
+    bound: jax.Array  # [2] which no return can pass, with such rewards as have been seen
+    pressure: jax.Array  # [2] the largest greedy value since the last update, as a share of the support's end
 
     @classmethod
     def none(cls, num_envs: int) -> "Evidence":
-        return cls(jnp.zeros(num_envs), jnp.zeros(()), jnp.zeros(()), jnp.zeros(()))
+        return cls(jnp.zeros(num_envs), jnp.zeros(2), jnp.zeros(2), jnp.zeros(2))
 
     def with_step(self, step: Transition, gamma: Any) -> "Evidence":
-        running, size = gamma * self.running + step.reward, jnp.abs(step.reward)
-        for_ever = jnp.where(step.terminated, size, size / jnp.maximum(1 - gamma, 1e-9))
-        largest, bound = jnp.stack([jnp.maximum(jnp.abs(running), size), for_ever]).max(axis=1)
-        running = jnp.where(step.terminated | step.truncated, 0, running)
-        return Evidence(running, jnp.maximum(self.largest, largest), jnp.maximum(self.bound, bound), self.pressure)
+        running = gamma * self.running + step.reward
+        for_ever = jnp.where(step.terminated, step.reward, step.reward / jnp.maximum(1 - gamma, 1e-9))
+        sums, rewards, bound = _sides(jnp.stack([running, step.reward, for_ever]))
+        return self._replace(
+            running=jnp.where(step.terminated | step.truncated, 0, running),
+            largest=jnp.maximum(self.largest, jnp.maximum(sums, rewards)),
+            bound=jnp.maximum(self.bound, bound),
+        )
 
-    def with_values(self, shares: jax.Array) -> "Evidence":
+    def with_values(self, values: jax.Array, reach: jax.Array) -> "Evidence":
         """A greedy policy, or one that outlives a time limit, may earn more than any episode has."""
-        return self._replace(pressure=jnp.maximum(self.pressure, jnp.abs(shares).max()))
+        return self._replace(pressure=jnp.maximum(self.pressure, _sides(values) / reach))
 
     def extent(self, old: jax.Array, updates: int) -> jax.Array:
         pressed = jnp.where(self.pressure * MARGIN > 1, old * min((1 + GROWTH) ** min(updates, 1000), MARGIN), old)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import bad_value
+from jaxdqn.networks import units
 from jaxdqn.networks.kernels import dot, fence, over_actions
 from jaxdqn.networks.passes import Pass
 from jaxdqn.networks.predictions import Prediction
@@ -135,13 +136,16 @@ class OnSupport(Head):
     def output_layers(self, earlier: int = 0) -> list[str]:
         return []
 
-    def ends(self, forward: Pass, margin: float = 1.0) -> tuple[Any, Any]:
-        """In the environment's reward units. Automatic ones are symmetric, so that 0 keeps its place as they grow."""
+    def ends(self, forward: Pass, spare: float = 0.0) -> tuple[Any, Any]:
+        """In the environment's reward units. An automatic one leaves a `spare` share of the width beyond the returns."""
         low, high = self.v_min, self.v_max
-        reach = margin * forward.reach / forward.reward_scale if self.has_automatic_support else None
+        if not self.has_automatic_support:
+            return low, high
+        reach = units.reach(forward.extent) / forward.reward_scale
+        below, above = reach + spare * reach.sum()
         if isinstance(low, str):
-            low = -reach if isinstance(high, str) else jnp.minimum(high, 0) - reach
-        return low, jnp.maximum(low, 0) + reach if isinstance(high, str) else high
+            low = -below if isinstance(high, str) else jnp.minimum(high, 0) - below
+        return low, jnp.maximum(low, 0) + above if isinstance(high, str) else high
 
     def support(self, forward: Pass) -> jax.Array:
         """[M] in the environment's reward units."""
@@ -168,7 +172,7 @@ class HLGauss(OnSupport, kind="hl_gauss"):
 
     def support(self, forward: Pass) -> jax.Array:
         # Three spare bins at each end hold the tail of a target at the extent.
-        low, high = self.ends(forward, margin=self.atoms / max(self.atoms - 6, 1))
+        low, high = self.ends(forward, spare=3 / max(self.atoms - 6, 1))
         return low + (high - low) * (jnp.arange(self.atoms) + 0.5) / self.atoms
 
 

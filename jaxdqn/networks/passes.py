@@ -29,7 +29,7 @@ class Pass(NamedTuple):
     reward_scale: Any
     role: Role
     key: Any  # None in evaluation, which draws nothing
-    reach: Any = None  # [] how large returns may be, where the reward scale or a support is automatic
+    extent: Any = None  # [2] of the returns, where the reward scale or a support is automatic
 
     @property
     def is_learning(self) -> bool:

@@ -27,7 +27,7 @@ class Weights(NamedTuple):
     params: PyTree
     stats: inputs.Stats
     state: dict[str, PyTree] = {}  # Flax's other collections, such as "batch_stats"
-    extent: Any = None  # [] of the returns, where the reward scale or a support is automatic. See `units`
+    extent: Any = None  # [2] of the returns, where the reward scale or a support is automatic. See `units`
     prior: dict[str, PyTree] = {}  # an ensemble's untrained "params", and any "state" of theirs
 
 
@@ -63,8 +63,7 @@ class QFunction:
         return isinstance(self.reward_scale, str)
 
     def _pass(self, extent: Any, role: Role, key: jax.Array | None) -> Pass:
-        reach = None if extent is None else units.reach(extent)
-        return Pass(self.network, self.spec.num_actions, self.scale, role, key, reach)
+        return Pass(self.network, self.spec.num_actions, self.scale, role, key, extent)
 
     def _features(self, forward: Pass, x: PyTree) -> jax.Array:
         if self.network.batch_renorm:
@@ -77,7 +76,7 @@ class QFunction:
     def _values(self, forward: Pass, features: jax.Array) -> Prediction:
         values, shape = Scope(name="head")(self.head, features, forward), (len(features), self.spec.num_actions)
         chex.assert_shape(values.q, shape, custom_message="a head must return q [batch, actions]")
-        return values.as_values(units.unit_of(forward.reach) if self._has_unit else None, self.head.value_rescaling)
+        return values.as_values(units.unit_of(forward.extent) if self._has_unit else None, self.head.value_rescaling)
 
     def _forward(self, forward: Pass, x: PyTree) -> Prediction:
         return self._values(forward, self._features(forward, x))
@@ -97,7 +96,7 @@ class QFunction:
     @in_32_bits
     def init(self, key: jax.Array) -> Weights:
         """Fresh weights, with inputs that are not normalised."""
-        extent = jnp.zeros(()) if self._has_unit or self.head.has_automatic_support else None
+        extent = jnp.zeros(2) if self._has_unit or self.head.has_automatic_support else None
         x, forward = inputs.scale(self.spec, {}, self.spec.zeros(1)), self._pass(extent, "eval", None)
         with forward.switching_layers():
             state = dict(nn.unbox(Scope().init(foreign.streams(key), self._forward, forward, x)))

@@ -1,6 +1,6 @@
 """The unit in which a network predicts, so that the unit of reward does not matter.
 
-A run keeps the `extent` of its returns: the largest size that they are known to reach, or 0 before the first reward.
+A run keeps the `extent` of its returns: [2] how far below and above 0 they are known to reach. It begins at zeros.
 """
 
 from typing import Any
@@ -12,18 +12,19 @@ OUTPUT_AT_EXTENT = 10.0
 """The output for a return as large as the extent. Adam's steps are small beside that, yet soon reach it."""
 
 
-def reach(extent: jax.Array) -> jax.Array:
-    """The extent, or a stand-in while there is none. All returns are 0 then, so nothing learned depends on it."""
-    return jnp.where(extent > 0, extent, OUTPUT_AT_EXTENT)
-
-
 def unit_of(extent: jax.Array) -> jax.Array:
-    return reach(extent) / OUTPUT_AT_EXTENT
+    """It is 1 until the first reward. All returns are 0 till then, so nothing that is learned depends on it."""
+    return jnp.where(extent.any(), extent.max() / OUTPUT_AT_EXTENT, 1)
+
+
+def reach(extent: jax.Array) -> jax.Array:
+    """[2] how far an automatic support goes below and above 0: the extent, but a unit at least."""
+    return jnp.maximum(jnp.where(extent.any(), extent, jnp.array([0, OUTPUT_AT_EXTENT])), unit_of(extent))
 
 
 def in_units(reward: jax.Array, extent: jax.Array) -> jax.Array:
     """A reward that the extent does not cover yet counts as the extent."""
-    return OUTPUT_AT_EXTENT * reward / jnp.where(reward == 0, 1, jnp.maximum(extent, jnp.abs(reward)))
+    return OUTPUT_AT_EXTENT * reward / jnp.where(reward == 0, 1, jnp.maximum(extent.max(), jnp.abs(reward)))
 
 
 def fixed_scale(reward_scale: Any) -> Any:
