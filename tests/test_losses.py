@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import rlax
 import scipy.special
+import scipy.stats
 
 from jaxdqn import losses
 from jaxdqn.bootstraps import Double, Max, Munchausen
@@ -30,9 +31,12 @@ HEADS = {
 }
 
 
-def ours(loss, head, bootstrap, online, mask=None):
+def ours(loss, head, bootstrap, online, mask=None, is_rescaled=False):
     def network(outputs):
-        return lambda obs: HEADS[head](outputs[obs])._replace(mask=mask if obs == "next" else None)
+        def predict(obs):
+            return HEADS[head](outputs[obs]).as_values(None, is_rescaled)._replace(mask=mask if obs == "next" else None)
+
+        return predict
 
     nets = types.SimpleNamespace(
         online=network({"now": online}),
@@ -123,3 +127,37 @@ def test_the_bootstrap_ignores_illegal_actions(bootstrap):
     only_last = (jnp.arange(A) == A - 1) & (DISCOUNT[:, None] > 0)  # and none at all where it terminated
     expected = 0.5 * (REWARD + DISCOUNT * TARGET_NEXT[:, -1, 0] - ONLINE[np.arange(B), ACTION, 0]) ** 2
     np.testing.assert_allclose(ours(losses.Squared(), "scalar", bootstrap, ONLINE, only_last), expected, rtol=1e-4)
+
+
+@BOOTSTRAPS
+def test_hl_gauss(bootstrap, selector):
+    rows, edges = np.arange(B), np.linspace(-3.5, 3.5, M + 1)
+    value = HEADS["c51"](TARGET_NEXT).q[rows, HEADS["c51"](selector).q.argmax(-1)]
+    target = np.clip(np.asarray(REWARD + DISCOUNT * value), -3.5, 3.5)[:, None]
+    probs = np.diff(scipy.stats.truncnorm.cdf(edges, (-3.5 - target) / 0.6, (3.5 - target) / 0.6, target, 0.6))
+    assert_same(
+        lambda x: ours(losses.Histogram(sigma=0.6), "c51", bootstrap, x),
+        lambda x: -(probs * jax.nn.log_softmax(x[rows, ACTION])).sum(-1),
+    )
+
+
+def test_value_rescaling_of_each_head_matches_rlax():
+    rows, pair = np.arange(B), rlax.SIGNED_HYPERBOLIC_PAIR
+    support = pair.apply_inv(jnp.linspace(pair.apply(-3.0), pair.apply(3.0), M))
+
+    def categorical(x):
+        selector = jax.nn.softmax(TARGET_NEXT) @ support
+        one = jax.vmap(rlax.categorical_double_q_learning, (None, 0, 0, 0, 0, None, 0, 0))
+        return one(support, x, ACTION, REWARD, DISCOUNT, support, TARGET_NEXT, selector)
+
+    def quantile(x):
+        following = pair.apply_inv(TARGET_NEXT)
+        target = REWARD[:, None] + DISCOUNT[:, None] * following[rows, following.mean(-1).argmax(-1)]
+        return jax.vmap(lambda *a: rlax.quantile_regression_loss(*a, 1.0))(x[rows, ACTION], TAUS, pair.apply(target))
+
+    for loss, head, expected in [
+        (losses.CrossEntropy(), "c51", categorical),
+        (losses.QuantileHuber(), "quantile", quantile),
+    ]:
+        found = jax.jit(lambda x, loss=loss, head=head: ours(loss, head, Max(), x, is_rescaled=True))(ONLINE)
+        np.testing.assert_allclose(found, jax.jit(expected)(ONLINE), rtol=2e-3)  # rlax's inverse loses digits

@@ -132,3 +132,40 @@ class HostCounter(gymnasium.Env):
 
 
 gymnasium.register("HostCounter-v0", entry_point="tests.toys:HostCounter")
+
+
+class Cue(environment.Environment):
+    """Shows a cue, a blank, and then a question. Naming cue 0 pays 1, and naming cue 1 pays 2."""
+
+    default_params = Params()
+
+    @staticmethod
+    def look(time, cue):
+        return jnp.array([(time == 0) & (cue == 0), (time == 0) & (cue == 1), time == 2])
+
+    @classmethod
+    def episodes(cls):
+        """[time, cue, 3]."""
+        return jnp.array([[cls.look(time, cue) for cue in (0, 1)] for time in range(3)])
+
+    def reset_env(self, key, params):
+        cue = jax.random.randint(key, (), 0, 2)
+        return self.look(0, cue), State(0, cue)
+
+    def step_env(self, key, state, action, params):
+        is_over = state.time == 2
+        reward = is_over * (action == state.place) * (1.0 + state.place)
+        return self.look(state.time + 1, state.place), State(state.time + 1, state.place), reward, is_over, {}
+
+    def action_space(self, params=None):
+        return spaces.Discrete(2)
+
+
+class Late(Cue):
+    """Pays nothing for 24 steps. Then it pays more and more, of either sign, all multiplied by `bonus`."""
+
+    default_params = Params(max_steps_in_episode=1000, bonus=1.0)
+
+    def step_env(self, key, state, action, params):
+        reward = params.bonus * jnp.maximum(state.time - 23, 0) * (action - 0.25)
+        return self.look(state.time % 3, state.place), State(state.time + 1, state.place), reward, jnp.array(False), {}

@@ -152,8 +152,10 @@ class Cell(Core, kind="custom"):
             width = inspect.signature(module).parameters.get("in_features")
             arguments = {"in_features": inputs} if width and width.default is width.empty else {}
         cell = foreign.as_linen(module, "agent.core", **arguments)
-        if not hasattr(cell, "initialize_carry"):
-            raise bad_value("agent.core", self.module, "expected a cell, with `initialize_carry` as Flax's have.")
+        if not (foreign.is_bridged(cell) or hasattr(cell, "initialize_carry")):
+            raise bad_value(
+                "agent.core", type(cell).__name__, "expected a cell, with `initialize_carry` as Flax's have."
+            )
         return cell.clone(parent=None)
 
     def initial(self, rows: int, inputs: int) -> PyTree:

@@ -137,7 +137,7 @@ class OnSupport(Head):
         return []
 
     def ends(self, forward: Pass, spare: float = 0.0) -> tuple[Any, Any]:
-        """In the environment's reward units. An automatic one leaves a `spare` share of the width beyond the returns."""
+        """In the environment's reward units. An automatic one is a `spare` share of the width beyond the returns."""
         low, high = self.v_min, self.v_max
         if not self.has_automatic_support:
             return low, high

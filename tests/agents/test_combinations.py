@@ -56,6 +56,19 @@ DQN_CASES = [
         strict=True,
     )
 ]
+# The same cases carry the later axes, so that each head and each bootstrap meets a core and an ensemble.
+SEQUENCES = {"agent.sequences.length": 3, "agent.sequences.burn_in": 1}
+STATEFUL = {"agent.network.batch_renorm": True, "agent.resets.every_steps": 100, "agent.dormant_below": 0.1}
+LATER = {
+    0: {"agent.ensemble.members": 2, "agent.head": "hl_gauss"},
+    1: {"agent.core": "lstm", "agent.core.width": 4, **SEQUENCES},
+    3: {"agent.core": "gru", "agent.core.width": 4, "agent.head.value_rescaling": True, **SEQUENCES},
+    4: {"agent.ensemble.members": 2, **STATEFUL},
+    8: {"agent.core": "gru", "agent.core.width": 4, "agent.ensemble.members": 2, **SEQUENCES},
+    9: {"agent.core": "gru", "agent.core.width": 4, **SEQUENCES},
+    11: {"agent.ensemble.members": 2},
+    13: {"agent.core": "lstm", "agent.core.width": 4, "agent.head": "hl_gauss", **STATEFUL},
+}
 PQN_CASES = [
     dict(zip(SHARED, (values[int(bit)] for values, bit in zip(FLAGS[-3:], bits, strict=True)), strict=True))
     for bits in ("000", "011", "101", "110")
@@ -73,7 +86,10 @@ def test_the_cases_cover_every_pair(cases):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[pytest.mark.slow] * bool(i % 5)) for i, case in enumerate(DQN_CASES + PQN_CASES)],
+    [
+        pytest.param(case | LATER.get(i, {}), marks=[pytest.mark.slow] * bool(i % 10))
+        for i, case in enumerate(DQN_CASES + PQN_CASES)
+    ],
     ids=lambda case: "-".join(map(str, case.values())),
 )
 def test_a_combination_works(case, monkeypatch):
@@ -97,7 +113,8 @@ def test_a_combination_works(case, monkeypatch):
     assert np.isfinite(whole.metrics.loss).all() and not whole.metrics["env/illegal"].any()
 
     env = toys.maze(case["env.options.masked"])
-    q = jaxdqn.load_policy("whole", 1).q(env.all_observations())
+    policy = jaxdqn.load_policy("whole", 1)
+    q = policy.q(env.all_observations(), carry=policy.start(3))
     np.testing.assert_array_equal(np.isfinite(q), np.ones((3, 2)) if env.legal is None else env.legal)
 
 
@@ -105,8 +122,11 @@ def test_a_combination_works(case, monkeypatch):
     ("changes", "message"),
     [
         ({"agent.head": "c51", "agent.loss": "huber"}, "does not fit a 'c51' head"),
-        ({"agent.head": "c51", "agent.gamma": 1}, "no bound when gamma is 1"),
-        ({"agent.head": "c51", "agent.head.v_min": 500}, "must be below v_max"),
+        ({"agent.head": "c51", "agent.head.v_min": 500, "agent.head.v_max": 5}, "must be below v_max"),
+        ({"agent.core": "gru", "agent.replay.capacity": 100}, "cannot hold 40 steps"),
+        ({"agent.core.sees_action": True}, "belongs to kind 'gru'"),
+        ({"agent": "pqn", "agent.core": "gru", "agent.minibatches": 32}, "must divide num_envs, with a core"),
+        ({"agent": "pqn", "agent.ensemble.members": 2}, "only the member that acted"),
         ({"agent": "pqn", "agent.head": "iqn"}, "λ-returns are scalar"),
         ({"agent": "pqn", "agent.head.noisy": True}, "noise-free"),
         ({"agent": "pqn", "agent.replay": "prioritized"}, "belongs to kind 'dqn'"),

@@ -110,3 +110,15 @@ def test_a_users_copies_of_an_old_checkpoint_stay():
     copies = [snapshot(shutil.copytree(root / "000000", root / name)) for name in ("000007", "20260101")]
     resume("out", overrides={"checkpoint.seconds": 0})
     assert [snapshot(root / name) for name in ("000007", "20260101")] == copies and not (root / "000000").exists()
+
+
+def test_the_same_command_finds_an_older_directory_and_keeps_the_defaults_that_it_had(capsys):
+    stored = FIXTURES / "0.3.0/defaults"
+    expected = json.loads((stored / "expected.json").read_text())
+    out = shutil.copytree(stored / "run", expected["directory"])
+    np.testing.assert_allclose(jaxdqn.load_policy(out).q(expected["observations"]), expected["q"], rtol=1e-4)
+    result = jaxdqn.run(stored / "asked.toml")
+    assert result.path == Path(out) and "agent.n_step = 5" in "".join(capsys.readouterr())
+    np.testing.assert_allclose(result.metrics.loss, expected["loss"], rtol=2e-3)
+    with pytest.raises(jaxdqn.InputError, match="agent.n_step: 5 there, 3 now"):
+        jaxdqn.run(stored / "asked.toml", overrides={"agent.n_step": 3}, out=out)
