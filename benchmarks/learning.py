@@ -4,6 +4,7 @@ Training resumes from `runs/results`, so asking again only redraws the tables an
 """
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,16 @@ from jaxdqn.analysis import stats
 
 FIRST_SEED = 1000  # the presets were tuned on seeds below this
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
+BROAD = {
+    "Catch-bsuite": 100_000,
+    "gymnasium:LunarLander-v3": 300_000,
+    "gymnasium:MiniGrid-Empty-5x5-v0": 100_000,
+    "Breakout-MinAtar": 1_000_000,
+}
+SMALL_ENCODERS = {
+    "impala": {"channels": [16], "blocks": 1},
+    "hadamax": {"channels": [16], "kernels": [3], "pools": [2], "strides": [2]},
+}
 GAMES = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
 EPISODES = 100
 EPSILON, MAX_STEPS = 0.01, 20_000  # in the original MinAtar
@@ -36,9 +47,45 @@ def scores(name: str, result: Any) -> pd.DataFrame:
 
 
 def classic(out: Path) -> pd.DataFrame:
-    results = {name: train(name, name, 32) for name in CLASSIC}
-    results["defaults"] = train("defaults", jaxdqn.Trainer(steps=500_000), 32, sweep={"env.id": list(CLASSIC.values())})
-    jaxdqn.report(results["defaults"], out=out / "classic")
+    return pd.concat(scores(name, train(name, name, 32)) for name in CLASSIC)
+
+
+def defaults(out: Path) -> pd.DataFrame:
+    """Only `env.id` and `steps` are set. Multiplied returns are divided again."""
+    classics = train("defaults", jaxdqn.Trainer(steps=500_000), 8, sweep={"env.id": list(CLASSIC.values())})
+    jaxdqn.report(classics, out=out / "defaults")
+    tables = [scores("defaults", classics)]
+    for task, factor in itertools.product(("CartPole", "Acrobot"), (1e-4, 1e4)):
+        env = {"id": f"benchmarks.altered:Scaled{task}", "options": {"factor": factor}}
+        table = scores(f"rewards × {factor:g}", train(f"{task}-{factor:g}", jaxdqn.Trainer(env, steps=500_000), 8))
+        tables.append(table.assign(env=CLASSIC[task.lower()], eval_return=table.eval_return / factor))
+    for env, steps in BROAD.items():
+        tables.append(scores("defaults", train(env.rpartition(":")[2], jaxdqn.Trainer(env, steps=steps), 8)))
+    return pd.concat(tables)
+
+
+def memory(out: Path) -> pd.DataFrame:
+    blind = jaxdqn.Trainer("benchmarks.altered:BlindCartPole", steps=500_000)
+    longer = {"env.params.memory_length": 500, "env.num_envs": 4}
+    longer |= {"agent.rollout_steps": 501, "agent.epochs": 8, "agent.core.span": 5000}
+    results = {
+        "memory-chain": train("memory-chain", "memory-chain", 8),
+        "memory-chain (500)": train("memory-chain-500", "memory-chain", 8, overrides=longer),
+    }
+    for kind in ("dqn", "pqn"):
+        results[f"{kind} with a GRU"] = train(f"blind-{kind}", blind, 8, overrides={"agent": kind, "agent.core": "gru"})
+    return pd.concat(scores(*item) for item in results.items())
+
+
+def parts(out: Path) -> pd.DataFrame:
+    plain = {"agent.ensemble.members": 1, "agent.explorer.epsilon": "auto"}
+    results = {
+        "deep-sea": train("deep-sea", "deep-sea", 8),
+        "deep-sea (ε-greedy)": train("deep-sea-plain", "deep-sea", 8, overrides=plain),
+    }
+    for kind, sizes in SMALL_ENCODERS.items():
+        agent = jaxdqn.PQN(network={"kind": kind, "hidden": [64], **sizes}, epochs=2)
+        results[kind] = train(kind, jaxdqn.Trainer("Breakout-MinAtar", agent=agent, steps=150_000), 2)
     return pd.concat(scores(*item) for item in results.items())
 
 
@@ -109,7 +156,7 @@ def breakout(out: Path) -> pd.DataFrame:
     return pd.concat(_minatar(f"minatar-{name}", ("Breakout",), 4)[1] for name in ("dqn", "iqn", "rainbow"))
 
 
-SUITES = {suite.__name__: suite for suite in (classic, family, runner, minatar, breakout)}
+SUITES = {suite.__name__: suite for suite in (classic, defaults, memory, parts, family, runner, minatar, breakout)}
 
 
 @click.command()
@@ -120,11 +167,11 @@ def main(suites: tuple[str, ...], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for name in suites or SUITES:
         table = SUITES[name](out).convert_dtypes()
-        table.to_csv(out / f"{name}.csv", index=False, float_format="%.2f")
+        table.to_csv(out / f"{name}.csv", index=False, float_format="%.3f")
         columns = [column for column in table if column.endswith("_return")]
         summary = table.groupby(["config", "env"], sort=False)[columns]
         click.echo(
-            summary.agg([("iqm", lambda x: stats.iqm(x.to_numpy(float))), "min", "max", "size"]).round(1).to_string()
+            summary.agg([("iqm", lambda x: stats.iqm(x.to_numpy(float))), "min", "max", "size"]).round(2).to_string()
         )
 
 

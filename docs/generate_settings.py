@@ -46,13 +46,20 @@ def rows(cls: type, names: list[str], prefix: str) -> Iterator[str]:
         yield f"| `{prefix}{name}` | `{shown}` | {'●' * traced} | {descriptions(cls)[name]} |".replace("` `", "")
 
 
+def has_row(cls: type, name: str) -> bool:
+    """A part with no kinds has only its own section."""
+    family = fields(cls)[name].family
+    return not family or bool(family.kinds)
+
+
 def section(cls: type[Part], path: str) -> Iterator[str]:
     prefix = f"{path}." if path else ""
-    own = [name for name, field in fields(cls).items() if not field.family or field.family.kinds]
+    own = [name for name in fields(cls) if has_row(cls, name)]
     yield from (f"\n## `{path}`\n" if path else "\n## Top level\n", *rows(cls, own, prefix))
     kinds = {name: kind for name, kind in cls.kinds.items() if kind.__module__.startswith("jaxdqn.")}
     for name, kind in kinds.items():
         changed = [key for key in fields(kind) if key not in own or getattr(kind, key) != getattr(cls, key)]
+        changed = [key for key in changed if has_row(kind, key)]
         summary = (vars(kind).get("__doc__") or "").partition("\n")[0]
         yield from (f'\n**`{prefix}kind = "{name}"`** {summary}'.rstrip() + "\n", *rows(kind, changed, prefix))
     families = {name: field.family for owner in (cls, *kinds.values()) for name, field in fields(owner).items()}

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxdqn.agents import DQN as DQN
     from jaxdqn.agents import PQN as PQN
+    from jaxdqn.agents import Agent as Agent
     from jaxdqn.analysis.playback import play as play
     from jaxdqn.analysis.playback import score as score
     from jaxdqn.analysis.policies import load_policy as load_policy
     from jaxdqn.analysis.report import report as report
+    from jaxdqn.analysis.results import Result as Result
     from jaxdqn.analysis.results import load_result as load_result
     from jaxdqn.driver.tensorboard import TensorBoard as TensorBoard
     from jaxdqn.envs import Env as Env
@@ -22,9 +24,11 @@ if TYPE_CHECKING:
     from jaxdqn.losses import Loss as Loss
     from jaxdqn.networks.torsos import CNN as CNN
     from jaxdqn.networks.torsos import MLP as MLP
+    from jaxdqn.policy import Policy as Policy
     from jaxdqn.trainer import Trainer as Trainer
 
 _HOMES = {
+    "Agent": "agents",
     "CNN": "networks.torsos",
     "DQN": "agents",
     "Env": "envs",
@@ -32,6 +36,8 @@ _HOMES = {
     "Loss": "losses",
     "MLP": "networks.torsos",
     "PQN": "agents",
+    "Policy": "policy",
+    "Result": "analysis.results",
     "RunError": "errors",
     "TensorBoard": "driver.tensorboard",
     "Trainer": "trainer",

@@ -52,13 +52,14 @@ class Munchausen(Bootstrap, kind="munchausen"):
     alpha: Fraction = 0.9
     """The weight of the log-policy bonus."""
     clip: OrAuto[Annotated[float, Field(le=0)]] = AUTOMATIC
-    """The floor on τ·log π. By default -1 such unit."""
+    """The floor on τ·log π. By default -1, in the same units as τ."""
 
     def __call__(self, nets: Nets, batch: Batch) -> Backup:
         now = nets.target(batch.obs)
         temperature = multiple_of(now.one, self.temperature, default=0.03)
         log_taken = pick(now.log_softmax(temperature), batch.action)
-        bonus = self.alpha * jnp.clip(temperature * log_taken, multiple_of(now.one, self.clip, default=-1.0), 0)
+        floor = multiple_of(now.one if isinstance(self.temperature, str) else 1.0, self.clip, default=-1.0)
+        bonus = self.alpha * jnp.clip(temperature * log_taken, floor, 0)
         values = nets.target(batch.next_obs)
         policy = jnp.exp(values.log_softmax(temperature))
         entropy = temperature * jax.scipy.special.entr(policy).sum(-1)

@@ -22,9 +22,9 @@ class Mutation(NamedTuple):
 
 
 MUTATIONS = {
-    "importance weights ignored": Mutation("agents/dqn.py", "batch.weight * loss", "loss"),
-    "online weights as the target": Mutation("agents/dqn.py", "online._replace(params=state.target)", "state.online"),
-    "priorities never updated": Mutation("agents/dqn.py", "count), memory=memory)", "count))"),
+    "importance weights ignored": Mutation("agents/lessons.py", "self.batch.weight * losses", "losses"),
+    "online weights as the target": Mutation("agents/base.py", "else state.target_weights", "else before"),
+    "priorities never updated": Mutation("agents/dqn.py", "count)._replace(memory=memory)", "count)"),
     "double Q chooses by the target": Mutation("bootstraps.py", "_greedy(nets.frozen(", "_greedy(nets.target("),
     "time limit as death": Mutation("replay/ring.py", "flags & _TERMINATED != 0", "flags & 3 != 0"),
     "n-step discount one short": Mutation("replay/ring.py", "take(powers, taken + 1)", "take(powers, taken)"),

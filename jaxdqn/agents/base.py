@@ -45,7 +45,7 @@ def noise_key_of(key: jax.Array) -> jax.Array:
 class Agent(Part):
     """Subclass `DQN` or `PQN` to change a step of theirs, or this to write `updates`, `observe` and `learn` anew."""
 
-    lr: Positive = 3e-3
+    lr: OrAuto[Positive] = 3e-3
     """The learning rate."""
     lr_schedule: Schedule = Linear(start=1.0, end=0.0, steps="100%")
     """A factor on `lr`. Set it to 1 for a constant rate."""
@@ -79,14 +79,14 @@ class Agent(Part):
     """Multiplies rewards for learning. `auto` [follows the returns](agents.md#the-unit-of-reward) instead."""
     reward_clip: Positive | None = None
     """Clips rewards to ± this for learning, before scaling. Returns are reported without it."""
-    rollout_steps: Count = 1
+    rollout_steps: OrAuto[Count] = 1
     """The steps that each environment takes in an iteration."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """Environment steps that are only observed before learning starts, rounded up to a whole iteration."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
         """The values of the settings that are left at "auto"."""
-        return {} if self.head.has_free_unit else {"reward_scale": 1.0}
+        return {"lr": 3e-3, "rollout_steps": 1} | ({} if self.head.has_free_unit else {"reward_scale": 1.0})
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""

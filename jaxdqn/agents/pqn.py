@@ -60,10 +60,10 @@ def _as_it_stands(nets: Nets, batch: Batch) -> Backup:
 
 
 class PQN(Agent, kind="pqn"):
-    lr: Positive = 1e-3
+    lr: OrAuto[Positive] = 1e-3
     optimizer: Any = "radam"
     max_grad_norm: Positive | None = 10.0
-    rollout_steps: Count = 32
+    rollout_steps: OrAuto[Count] = 32
     trace_decay: OrAuto[Fraction] = AUTOMATIC
     """λ of the Q(λ) returns: 0.9, or 0.65 with images."""
     epochs: Count = 4
@@ -72,8 +72,13 @@ class PQN(Agent, kind="pqn"):
     """The gradient updates in each pass: 8, or fewer if that does not divide. With a core, of whole environments."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
-        trace_decay, minibatches = 0.65 if spec.image_side >= GRID_SIDE else 0.9, math.gcd(8, self._shuffled(spec))
-        return super().defaults(spec, horizon) | {"trace_decay": trace_decay, "minibatches": minibatches}
+        steps = PQN.rollout_steps if self.rollout_steps == AUTOMATIC else self.rollout_steps
+        return super().defaults(spec, horizon) | {
+            "lr": PQN.lr,
+            "rollout_steps": steps,
+            "trace_decay": 0.65 if spec.image_side >= GRID_SIDE else 0.9,
+            "minibatches": math.gcd(8, self.replace(rollout_steps=steps)._shuffled(spec)),
+        }
 
     def _shuffled(self, spec: Spec) -> int:
         """The things that minibatches are dealt: single steps, or each environment's whole rollout."""

@@ -46,7 +46,8 @@ class Chunk(NamedTuple):
 
 
 def columns(program: Program) -> list[str]:
-    return list(dict.fromkeys(["updates", *_LEADING, *program.learned, *program.gauges, *map(column, program.played)]))
+    leading = [name for name in _LEADING if name != "eval_episodes" or program.loop.rounds.budget]
+    return list(dict.fromkeys(["updates", *leading, *program.learned, *program.gauges, *map(column, program.played)]))
 
 
 def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, Carry]:
@@ -65,14 +66,13 @@ def _short(value: Any) -> float:
     return float(str(np.float32(value)))
 
 
-def _scores(episodes: Episodes, is_finite: bool) -> Row:
+def _scores(episodes: Episodes, is_finite: bool, count_varies: bool) -> Row:
     returns, lengths, cut = (x[episodes.lengths != UNPLAYED] for x in episodes)
     return {
         "eval_return": _short(returns.mean(dtype=float)) if is_finite else float("nan"),
         "eval_length": _short(lengths.mean()),
         "eval_cut": int(cut.sum()),
-        "eval_episodes": len(returns),
-    }
+    } | ({"eval_episodes": len(returns)} if count_varies else {})
 
 
 class Wave:
@@ -194,7 +194,8 @@ class Wave:
         if self._scores is None and self._executor:
             played = self._executor.evaluate(self.iteration)
             self._scores = [
-                _scores(Episodes(*(x[slot] for x in played)), finite) for slot, finite in enumerate(self._finite)
+                _scores(Episodes(*(x[slot] for x in played)), finite, bool(self.loop.rounds.budget))
+                for slot, finite in enumerate(self._finite)
             ]
         return self._scores or []
 

@@ -147,10 +147,8 @@ class Cell(Core, kind="custom"):
     """A Linen cell, an NNX cell's class taking `rngs` and perhaps `in_features`, or the name of either."""
 
     def linen(self, inputs: int) -> Any:
-        module, arguments = lookup(self.module), {}
-        if foreign.is_nnx_class(module):
-            width = inspect.signature(module).parameters.get("in_features")
-            arguments = {"in_features": inputs} if width and width.default is width.empty else {}
+        module = lookup(self.module)
+        arguments = {"in_features": inputs} if "in_features" in foreign.missing_arguments(module) else {}
         cell = foreign.as_linen(module, "agent.core", **arguments)
         if not (foreign.is_bridged(cell) or hasattr(cell, "initialize_carry")):
             raise bad_value(

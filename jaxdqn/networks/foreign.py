@@ -1,6 +1,7 @@
 """A user's Flax module, in Linen or NNX, as a Linen one."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +18,22 @@ def streams(key: jax.Array | None) -> dict[str, jax.Array]:
     return {"params": key, "default": jax.random.fold_in(key, 2**31)}  # a head folds in small numbers
 
 
-def is_nnx_class(thing: Any) -> bool:
+def _is_nnx_class(thing: Any) -> bool:
     """Or a `partial` of one."""
     from flax import nnx
 
     cls = thing.func if isinstance(thing, functools.partial) else thing
     return isinstance(cls, type) and issubclass(cls, nnx.Module)
+
+
+def missing_arguments(thing: Any) -> set[str]:
+    """Those that an NNX class needs, and that no `partial` has given."""
+    if not _is_nnx_class(thing):
+        return set()
+    given = functools.partial(thing)  # a `partial` of a `partial` is flattened
+    signature = inspect.signature(given.func.__init__)  # type: ignore[misc]
+    bound = signature.bind_partial("self", *given.args, **given.keywords).arguments
+    return {name for name, x in signature.parameters.items() if name not in bound and x.default is x.empty}
 
 
 def as_linen(thing: Any, key: str, **nnx_arguments: Any) -> nn.Module:
@@ -34,7 +45,7 @@ def as_linen(thing: Any, key: str, **nnx_arguments: Any) -> nn.Module:
     if isinstance(thing, nnx.Module) or not callable(thing):
         reason = "pass a Linen module, or an NNX class (not an instance: each seed needs its own weights)."
         raise bad_value(key, type(thing).__name__, reason)
-    return nnx.bridge.to_linen(thing, **nnx_arguments) if is_nnx_class(thing) else thing()
+    return nnx.bridge.to_linen(thing, **nnx_arguments) if _is_nnx_class(thing) else thing()
 
 
 def is_bridged(module: nn.Module) -> bool:

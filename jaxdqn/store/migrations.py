@@ -64,7 +64,7 @@ _FORMER_TEMPERATURE = {"kind": "linear", "start": 1.0, "end": 0.05, "steps": "20
 RENAMED_ARRAYS: dict[str, str] = {}
 """A checkpoint's arrays are named by their fields' path. After renaming a field, map its old path to the new one."""
 
-_COUNTS = ("run", "step", "updates", "episodes", "eval_cut")
+_COUNTS = ("run", "step", "updates", "episodes", "eval_cut", "eval_episodes")
 
 
 def _former(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:

@@ -194,9 +194,9 @@ C51 = {"agent.head": "c51", "agent.head.atoms": 5, "steps": 200}
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"agent.reward_scale": 0.1}, "agent.reward_scale: 1.0 there, 0.1 now"),
-        ({"agent.head.v_max": 7}, "agent.head.v_max: 99.9+1? there, 7.0 now"),
-        ({"agent.gamma": 0.5}, "agent.head.v_min"),
+        ({"agent.reward_scale": 0.1}, "agent.reward_scale: 'auto' there, 0.1 now"),
+        ({"agent.head.v_max": 7}, "agent.head.v_max: 'auto' there, 7.0 now"),
+        ({"agent.head.value_rescaling": True}, "agent.head.value_rescaling"),
         ({"agent.head": {"kind": "qr", "quantiles": 5}, "agent.head.atoms": None}, "'c51' there, 'qr' now"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 import scipy.special
 
 from jaxdqn import DQN, MLP, PQN, Trainer
+from jaxdqn.networks.units import fixed_scale
 from tests import toys
 from tests.helpers import predict, train
 
@@ -41,7 +42,9 @@ def learn(env, agent, steps=100_000):
 def test_q_values_match_value_iteration(agent, masked):
     env = toys.maze(masked)
     legal = env.legal if masked else np.ones((3, 2), bool)
-    np.testing.assert_allclose((learn(env, agent).q / agent.reward_scale)[legal], env.optimal_q(0.8)[legal], atol=0.03)
+    np.testing.assert_allclose(
+        (learn(env, agent).q / fixed_scale(agent.reward_scale))[legal], env.optimal_q(0.8)[legal], atol=0.03
+    )
 
 
 def test_munchausen_reaches_the_fixed_point_of_its_operator():

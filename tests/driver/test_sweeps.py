@@ -60,7 +60,7 @@ def test_rows_come_at_the_asked_rate_and_unmeasured_cells_are_empty():
     assert [int(row["step"]) for row in rows] == [*(-(-step // 4) * 4 for step in range(70, 2000, 70)), 2000]
     assert [int(row["step"]) for row in rows if row["eval_return"]] == [1052, 2000]
     assert [row["loss"] == "" for row in rows[:3]] == [True, False, False]
-    assert float(rows[1]["epsilon"]) == pytest.approx(1 - 0.95 * 140 / 400)
+    assert float(rows[1]["epsilon"]) == pytest.approx(1 - 0.99 * 140 / 400)
     assert all(row[name] for row in rows[1:] for name in ("q_mean", "td_error", "grad_norm", "lr"))
 
 
