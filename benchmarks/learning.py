@@ -16,7 +16,7 @@ import pandas as pd
 import jaxdqn
 from jaxdqn.analysis import stats
 
-FIRST_SEED = 1000  # the presets were tuned on seeds below this
+FIRST_SEED = 2000  # the presets and the defaults were chosen on seeds below this
 CLASSIC = {"cartpole": "CartPole-v1", "acrobot": "Acrobot-v1", "mountaincar": "MountainCar-v0"}
 BROAD = {
     "Catch-bsuite": 100_000,

@@ -15,12 +15,13 @@ from tests.helpers import tiny
     ("env", "steps", "changes", "updates"),
     [
         ("CartPole-v1", 100_000, {}, 4),
-        ("CartPole-v1", 500_000, {}, 2),
-        ("CartPole-v1", 1_000_000, {}, 1),
-        ("gymnasium:CartPole-v1", 1_000_000, {}, 2),
+        ("CartPole-v1", 500_000, {}, 3),
+        ("CartPole-v1", 2_000_000, {}, 1),
+        ("gymnasium:CartPole-v1", 2_000_000, {}, 2),
         ("Runner", 100_000, {}, 1),
         ("CartPole-v1", 100_000, {"agent.batch_size": 32}, 1),
-        ("CartPole-v1", 100_000, {"horizon": 1_000_000}, 1),  # so that an extension changes nothing
+        ("CartPole-v1", 100_000, {"agent.batch_size": 64, "agent.rollout_steps": 1}, 4),  # as config.toml has them
+        ("CartPole-v1", 100_000, {"horizon": 2_000_000}, 1),  # so that an extension changes nothing
     ],
 )
 def test_short_runs_and_dear_steps_get_more_updates(env, steps, changes, updates):

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxdqn.admission.code import check_code
 from jaxdqn.admission.origins import check_origins
-from jaxdqn.admission.reconcile import Mismatch, former_defaults, kept_defaults, rebuild, register
+from jaxdqn.admission.reconcile import Mismatch, chosen_keys, former_defaults, kept_defaults, rebuild, register
 from jaxdqn.errors import InputError
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
@@ -75,15 +75,20 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
     return Admitted(path, found, manifest, base, by_run, notes, kept, steps_before not in (None, manifest.steps(0)))
 
 
-def _default_paths(request: Request) -> tuple[list[Path], Path]:
-    """The directories named after these settings, oldest first, and the next such name."""
-    table = flatten(to_table(request.base, exact=False)) | {"swept": sorted(request.keys)}
-    identity = digest(migrations.naming(table, flatten(to_table(request.base, only_given=True))), ignore=request.keys)
-    stem = f"{request.name}-{identity[:8]}"
+def _numbered(stem: str) -> tuple[list[Path], Path]:
+    """The directories with this stem, oldest first, and the next such name."""
     suffixes = {path: path.name.removeprefix(stem).lstrip("-") or "1" for path in Path("runs").glob(f"{stem}*")}
     numbers = {path: int(suffix) for path, suffix in suffixes.items() if suffix.isdecimal()}
     used = sorted(numbers, key=numbers.__getitem__)
     return used, Path("runs") / (f"{stem}-{numbers[used[-1]] + 1}" if used else stem)
+
+
+def _default_paths(request: Request) -> tuple[list[Path], Path]:
+    """The directories named after these settings, oldest first, and a name for a new one."""
+    table = flatten(to_table(request.base, exact=False)) | {"swept": sorted(request.keys)}
+    identities = [digest(naming, request.keys) for naming in migrations.namings(table, chosen_keys(request.base))]
+    (used, unused), *older = (_numbered(f"{request.name}-{identity[:8]}") for identity in identities)
+    return [*(path for paths, _ in older for path in paths), *used], unused
 
 
 def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitted:

@@ -23,7 +23,8 @@ def _agreed(asked: Any, resolved: list[Any]) -> Any:
             else table
         )
         merged = {
-            name: _agreed(own.get(name, _ABSENT), [v.get(name) for v in resolved]) for name in table | resolved[0]
+            name: _agreed(own.get(name, _ABSENT), [v.get(name, _ABSENT) for v in resolved])
+            for name in table | resolved[0]
         }
         return {name: value for name, value in merged.items() if value != _ABSENT}
     # Defaults stay unwritten, or they would carry over to the sweep's other kinds.

@@ -39,13 +39,22 @@ def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> StoredPo
     return StoredPoint(point=whole, labels=labels, values=values)
 
 
+def chosen_keys(settings: Experiment) -> set[str]:
+    """Those that the user has set, or given a default of their own in a subclass of the agent."""
+    subclasses = [cls for cls in type(settings.agent).__mro__ if not cls.__module__.startswith("jaxdqn.")]
+    return {
+        *flatten(to_table(settings, only_given=True)),
+        *(f"agent.{name}" for cls in subclasses for name in vars(cls)),
+    }
+
+
 def former_defaults(asked: Experiment, manifest: Manifest) -> dict[str, Any]:
     """Those that one point of an older directory keeps. Some belong to parts that only `resolve` chooses."""
     if not manifest.has_former_defaults:
         return {}
     settings = flatten(to_table(asked.resolve()))
     settings |= {key: value for key, value in flatten(to_table(asked)).items() if not key.endswith(".kind")}
-    return migrations.former_defaults(settings, flatten(to_table(asked, only_given=True)))
+    return migrations.former_defaults(settings, chosen_keys(asked))
 
 
 def _resolved(base: Experiment, point: Point, manifest: Manifest) -> Experiment:

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxdqn.losses import Loss, default_loss
 from jaxdqn.networks import inputs, units
 from jaxdqn.networks.cores import Core, NoCore
 from jaxdqn.networks.ensembles import Ensemble, Members
-from jaxdqn.networks.heads import Head, Implicit, Scalar
+from jaxdqn.networks.heads import Head, Implicit, OnSupport, Scalar
 from jaxdqn.networks.kernels import sum_of_squares
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
@@ -44,6 +44,9 @@ def noise_key_of(key: jax.Array) -> jax.Array:
 
 class Agent(Part):
     """Subclass `DQN` or `PQN` to change a step of theirs, or this to write `updates`, `observe` and `learn` anew."""
+
+    follows_returns: ClassVar[bool] = False
+    """Whether `observe` calls this class's. If not, no extent is known, so the scale and any support are fixed."""
 
     lr: OrAuto[Positive] = 3e-3
     """The learning rate."""
@@ -86,7 +89,8 @@ class Agent(Part):
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
         """The values of the settings that are left at "auto"."""
-        return {"lr": 3e-3, "rollout_steps": 1} | ({} if self.head.has_free_unit else {"reward_scale": 1.0})
+        has_unit = self.follows_returns and self.head.has_free_unit
+        return {"lr": 3e-3, "rollout_steps": 1} | ({} if has_unit else {"reward_scale": 1.0})
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""
@@ -97,7 +101,10 @@ class Agent(Part):
         with under("network"):
             network = settle(self.network, default_network(spec))
         with under("head"):
-            head = self.head.resolve(self.gamma)
+            head = self.head
+            if isinstance(head, OnSupport) and not (self.follows_returns and head.has_free_unit):
+                head = head.with_fixed_ends(self.gamma)
+            head = head.resolve(self.gamma)
         with under("loss"):
             loss = settle(self.loss, default_loss(head))
         if not isinstance(head, loss.heads):
@@ -259,7 +266,8 @@ class Agent(Part):
 
     def without_unit(self, weights: Weights, x: jax.Array, degree: int) -> jax.Array:
         """`x`, which grows as rewards do to the power of `degree`, made the same for any unit of reward."""
-        return x / units.unit_of(weights.extent) ** degree if degree and isinstance(self.reward_scale, str) else x
+        has_unit = isinstance(self.reward_scale, str) and weights.extent is not None
+        return x / units.unit_of(weights.extent) ** degree if degree and has_unit else x
 
     def revalued(self, state: AgentState, factor: jax.Array) -> AgentState:
         """Multiplies any values that were kept from acting, since the network's have just been."""
@@ -270,9 +278,11 @@ class Agent(Part):
         online, is_automatic = state.online, isinstance(self.reward_scale, str)
         growth = units.unit_of(extent) / units.unit_of(online.extent)
         state = state._replace(online=online._replace(extent=extent))
-        layers = self.head.output_layers() if is_automatic else []
+        if not (self.head.has_automatic_support if isinstance(self.head, OnSupport) else is_automatic):
+            return state
+        layers = self.head.output_layers() if self.head.is_built_in else []
         if not layers or online.prior:  # a prior stays in proportion to the extent
-            return self.revalued(state, growth) if layers or self.head.has_automatic_support else state
+            return self.revalued(state, growth)
         factor = jnp.where(online.extent.any(), 1 / growth, 1)
         params, target = (tree and scale_layers(tree, layers, factor) for tree in (online.params, state.target))
         return self.revalued(

@@ -1,6 +1,6 @@
 """DQN: learns from replay against a target network. Its variants are the parts plugged into it."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,26 @@ from jaxdqn.settings import AUTOMATIC, Count, OrAuto, Positive
 from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, Metrics, PyTree, Spec, Transition
 from jaxdqn.targets import HardSync, Target
 
-_ENOUGH_UPDATES = 60_000
-"""A run that would make fewer makes several in each iteration."""
+
+class _Pace(NamedTuple):
+    """The defaults for one kind of observation."""
+
+    lr: float
+    enough_updates: int  # a run of 16 environments that would make fewer makes several in each iteration
+    most_updates: int  # in an iteration
+
+
+def _pace_for(spec: Spec) -> _Pace:
+    if spec.image_side >= SCREEN_SIDE:
+        return _Pace(lr=5e-4, enough_updates=1, most_updates=1)
+    if spec.image_side >= GRID_SIDE:
+        return _Pace(lr=1e-3, enough_updates=60_000, most_updates=2)
+    return _Pace(lr=3e-3, enough_updates=90_000, most_updates=4)
 
 
 class DQN(Agent, kind="dqn"):
+    follows_returns = True
+
     lr: OrAuto[Positive] = AUTOMATIC
     """The learning rate. It and the other `auto` settings [depend on the task](agents.md#defaults)."""
     warmup_steps: Annotated[int, Field(ge=0)] = 1000
@@ -45,22 +60,21 @@ class DQN(Agent, kind="dqn"):
     """How replay is read with a core."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
-        updates = self._default_updates(spec, horizon) if self.updates_per_iteration == AUTOMATIC else self.updates()
-        lr = 3e-3 * min(1, 2 / updates)
-        if spec.image_side >= GRID_SIDE:
-            lr = 5e-4 if spec.image_side >= SCREEN_SIDE else 1e-3
         sizes = {"rollout_steps": 4, "batch_size": 8} if self.has_core else {"rollout_steps": 1, "batch_size": 64}
+        updates = self.updates_per_iteration
+        if updates == AUTOMATIC:  # whoever changes one of those sizes is choosing the ratio of updates to steps
+            has_own_sizes = any(getattr(self, name) not in (AUTOMATIC, size) for name, size in sizes.items())
+            updates = 1 if has_own_sizes else self._default_updates(spec, horizon)
+        lr = _pace_for(spec).lr * (1 if updates < 4 else 2 / updates)
         return super().defaults(spec, horizon) | sizes | {"lr": lr, "updates_per_iteration": updates}
 
     def _default_updates(self, spec: Spec, horizon: int) -> int:
         """Steps on the host are dearer, and so are updates with a convolution or a core."""
-        if (self.rollout_steps, self.batch_size) != (AUTOMATIC, AUTOMATIC):  # whoever sets one is choosing the ratio
-            return 1
         if self.has_core:
             return 1 if horizon >= 500_000 else 2
-        wanted = _ENOUGH_UPDATES * (2 if spec.on_host else 1)
-        most = 1 if spec.image_side >= SCREEN_SIDE else 2 if spec.image_side >= GRID_SIDE else 4
-        return min(-(-wanted * min(spec.num_envs, 16) // horizon), most)
+        pace = _pace_for(spec)
+        wanted = pace.enough_updates * (2 if spec.on_host else 1)
+        return min(-(-wanted * min(spec.num_envs, 16) // horizon), pace.most_updates)
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         agent = super().resolve(spec, horizon)

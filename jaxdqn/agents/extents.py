@@ -15,35 +15,35 @@ GROWTH = 0.002
 
 
 def _sides(x: jax.Array) -> jax.Array:
-    """[..., N] to [..., 2]: how far the entries go below and above 0."""
-    return jnp.stack([-x, x], axis=-2).max(axis=-1, initial=0)
+    """[N] to [2, N]: how far each entry lies below 0, and above."""
+    return jnp.stack([-x, x])
 
 
 class Evidence(NamedTuple):
     """Each pair is for the two sides of 0."""
 
-    running: jax.Array  # [N] each episode's rewards so far, with the older ones discounted
-    largest: jax.Array  # [2] of those sums, and of single rewards
+    running: jax.Array  # [2, N] the largest sum of each episode's latest rewards, with the older ones discounted
+    largest: jax.Array  # [2] of those sums
     bound: jax.Array  # [2] which no return can pass, with such rewards as have been seen
     pressure: jax.Array  # [2] the largest greedy value since the last update, as a share of the support's end
 
     @classmethod
     def none(cls, num_envs: int) -> "Evidence":
-        return cls(jnp.zeros(num_envs), jnp.zeros(2), jnp.zeros(2), jnp.zeros(2))
+        return cls(jnp.zeros((2, num_envs)), jnp.zeros(2), jnp.zeros(2), jnp.zeros(2))
 
     def with_step(self, step: Transition, gamma: Any) -> "Evidence":
-        running = gamma * self.running + step.reward
+        running = gamma * jnp.maximum(self.running, 0) + _sides(step.reward)
         for_ever = jnp.where(step.terminated, step.reward, step.reward / jnp.maximum(1 - gamma, 1e-9))
-        sums, rewards, bound = _sides(jnp.stack([running, step.reward, for_ever]))
+        largest, bound = jnp.stack([running, _sides(for_ever)]).max(axis=-1)
         return self._replace(
             running=jnp.where(step.terminated | step.truncated, 0, running),
-            largest=jnp.maximum(self.largest, jnp.maximum(sums, rewards)),
+            largest=jnp.maximum(self.largest, largest),
             bound=jnp.maximum(self.bound, bound),
         )
 
     def with_values(self, values: jax.Array, reach: jax.Array) -> "Evidence":
         """A greedy policy, or one that outlives a time limit, may earn more than any episode has."""
-        return self._replace(pressure=jnp.maximum(self.pressure, _sides(values) / reach))
+        return self._replace(pressure=jnp.maximum(self.pressure, _sides(values).max(axis=-1) / reach))
 
     def extent(self, old: jax.Array, updates: int) -> jax.Array:
         pressed = jnp.where(self.pressure * MARGIN > 1, old * min((1 + GROWTH) ** min(updates, 1000), MARGIN), old)

@@ -60,6 +60,8 @@ def _as_it_stands(nets: Nets, batch: Batch) -> Backup:
 
 
 class PQN(Agent, kind="pqn"):
+    follows_returns = True
+
     lr: OrAuto[Positive] = 1e-3
     optimizer: Any = "radam"
     max_grad_norm: Positive | None = 10.0

@@ -1,6 +1,6 @@
 """Cores: memory between the network and the head. T is the length of a sequence, and B the number of sequences."""
 
-import inspect
+import functools
 from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
@@ -116,29 +116,39 @@ class LSTM(_Gated, kind="lstm"):
         return states, states[0]
 
 
+def _first_state(cell: nn.Module, inputs: int) -> PyTree:
+    """[1, ...] from a bound cell, whose parameters may decide it. Any noise in it is the same in every episode."""
+    key, shape = jax.random.key(0), (1, inputs)
+    if foreign.is_bridged(cell):
+        return cell(
+            nnx_method=lambda inner: inner.initialize_carry(shape, **foreign.rngs_for(inner.initialize_carry, key))
+        )
+    return cell.initialize_carry(key, shape)
+
+
 class _Looped(nn.Module):
     """Holds a cell's parameters, and applies it as a pure function."""
 
     @nn.compact
-    def __call__(self, core: "Cell", state: PyTree, x: jax.Array, is_first: jax.Array, forward: Pass) -> Any:
-        cell, initial = core.linen(x.shape[-1]), core.initial(*x.shape[1:])
-
-        def call(cell: nn.Module, state: PyTree, x: jax.Array) -> Any:
-            return foreign.call(cell, forward, state, x)
-
-        def draw(key: jax.Array) -> PyTree:
-            variables = nn.unbox(cell.init(foreign.streams(key), initial, x[0], method=call))
-            if extra := sorted(variables.keys() - {"params"}):
-                raise InputError(f"has state besides its parameters and its carry ({extra}).", "agent.core")
-            return variables.get("params", {})
+    def __call__(self, cell: nn.Module, state: PyTree, x: jax.Array, is_first: jax.Array, forward: Pass) -> Any:
+        def first_step(cell: nn.Module) -> Any:
+            return foreign.call(cell, forward, _first_state(cell, x.shape[-1]), x[0, :1])
 
         def step(state: PyTree, now: tuple[jax.Array, ...]) -> tuple[PyTree, Any]:
             x, is_first, key = now
-            state = where(is_first, initial, state)
-            state, output = cell.apply({"params": params}, state, x, method=call, rngs=foreign.streams(key))
-            return state, (state, output)
+            arguments = forward._replace(key=key), where(is_first, initial, state), x
+            following, output = cell.apply(variables, *arguments, method=foreign.call, rngs=foreign.streams(key))
+            following = jax.tree.map(lambda new, old: new.astype(old.dtype), following, state)
+            return following, (following, output)
 
-        params = self.variable("params", "cell", lambda: draw(self.make_rng("params"))).value
+        if self.is_initializing():
+            drawn = nn.unbox(cell.init(foreign.streams(self.make_rng("params")), method=first_step))
+            if extra := sorted(drawn.keys() - {"params"}):
+                raise InputError(f"has state besides its parameters and its carry ({extra}).", "agent.core")
+            if drawn:
+                self.put_variable("params", "cell", drawn["params"])
+        variables: PyTree = {"params": self.get_variable("params", "cell", {})}
+        initial = cell.apply(variables, x.shape[-1], method=_first_state, rngs=foreign.streams(None))
         return jax.lax.scan(step, state, (x, is_first, jax.random.split(self.make_rng("default"), len(x))))[1]
 
 
@@ -146,10 +156,8 @@ class Cell(Core, kind="custom"):
     module: Any
     """A Linen cell, an NNX cell's class taking `rngs` and perhaps `in_features`, or the name of either."""
 
-    def linen(self, inputs: int) -> Any:
-        module = lookup(self.module)
-        arguments = {"in_features": inputs} if "in_features" in foreign.missing_arguments(module) else {}
-        cell = foreign.as_linen(module, "agent.core", **arguments)
+    def _linen(self, inputs: int) -> nn.Module:
+        cell = foreign.as_linen(lookup(self.module), "agent.core", in_features=inputs)
         if not (foreign.is_bridged(cell) or hasattr(cell, "initialize_carry")):
             raise bad_value(
                 "agent.core", type(cell).__name__, "expected a cell, with `initialize_carry` as Flax's have."
@@ -157,17 +165,12 @@ class Cell(Core, kind="custom"):
         return cell.clone(parent=None)
 
     def initial(self, rows: int, inputs: int) -> PyTree:
-        """Any noise in it is the same in every episode."""
-        cell, key = self.linen(inputs), jax.random.key(0)
-        if foreign.is_bridged(cell):
-            from flax import nnx
-
-            inner = cell.nnx_class(*cell.args, **cell.kwargs, rngs=nnx.Rngs(key))
-            takes_rngs = "rngs" in inspect.signature(inner.initialize_carry).parameters
-            one = inner.initialize_carry((1, inputs), **({"rngs": nnx.Rngs(key)} if takes_rngs else {}))
-        else:
-            one = cell.init_with_output(key, method=lambda cell: cell.initialize_carry(key, (1, inputs)))[0]
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape[1:])), one)
+        """Only its shapes count, since the cell's own replaces it at an episode's first step."""
+        first = functools.partial(self._linen(inputs).init_with_output, inputs=inputs, method=_first_state)
+        likes = jax.eval_shape(first, foreign.streams(None))[0]
+        if any(like.shape[:1] != (1,) for like in jax.tree.leaves(likes)):
+            raise InputError("every array of its carry must begin with the batch axis.", "agent.core")
+        return jax.tree.map(lambda like: jnp.zeros((rows, *like.shape[1:]), like.dtype), likes)
 
     def __call__(self, state: PyTree, x: jax.Array, is_first: jax.Array, forward: Pass) -> tuple[PyTree, jax.Array]:
-        return _Looped(name="looped")(self, state, x, is_first, forward)
+        return _Looped(name="looped")(self._linen(x.shape[-1]), state, x, is_first, forward)

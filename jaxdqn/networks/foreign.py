@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from jaxdqn.errors import bad_value
+from jaxdqn.errors import InputError, bad_value
 from jaxdqn.networks.passes import Pass
 
 
@@ -26,18 +26,20 @@ def _is_nnx_class(thing: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, nnx.Module)
 
 
-def missing_arguments(thing: Any) -> set[str]:
-    """Those that an NNX class needs, and that no `partial` has given."""
-    if not _is_nnx_class(thing):
-        return set()
-    given = functools.partial(thing)  # a `partial` of a `partial` is flattened
-    signature = inspect.signature(given.func.__init__)  # type: ignore[misc]
-    bound = signature.bind_partial("self", *given.args, **given.keywords).arguments
-    return {name for name, x in signature.parameters.items() if name not in bound and x.default is x.empty}
+def _missing_arguments(thing: Any) -> set[str]:
+    """Those that a class or a function needs, and that no `partial` has given."""
+    given: Any = functools.partial(thing)  # a `partial` of a `partial` is flattened
+    if _is_nnx_class(thing):  # its metaclass hides the signature
+        given = functools.partial(given.func.__init__, "self", *given.args, **given.keywords)
+    parameters = inspect.signature(given).parameters.values()
+    return {x.name for x in parameters if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
 
 
-def as_linen(thing: Any, key: str, **nnx_arguments: Any) -> nn.Module:
-    """From a Linen module, a function that returns one, or an NNX class. `key` is the setting that gave it."""
+def as_linen(thing: Any, key: str, **on_request: Any) -> nn.Module:
+    """From a Linen module, a function that returns one, or an NNX class, which gets those `on_request` that it needs.
+
+    `key` is the setting that gave it.
+    """
     if isinstance(thing, nn.Module):
         return thing
     from flax import nnx
@@ -45,7 +47,18 @@ def as_linen(thing: Any, key: str, **nnx_arguments: Any) -> nn.Module:
     if isinstance(thing, nnx.Module) or not callable(thing):
         reason = "pass a Linen module, or an NNX class (not an instance: each seed needs its own weights)."
         raise bad_value(key, type(thing).__name__, reason)
-    return nnx.bridge.to_linen(thing, **nnx_arguments) if _is_nnx_class(thing) else thing()
+    missing, is_nnx = _missing_arguments(thing), _is_nnx_class(thing)
+    if unknown := sorted(missing - ({"rngs", *on_request} if is_nnx else set())):
+        advice = "Pass a Linen instance, or `functools.partial` of an NNX class."
+        raise InputError(f"needs values for {', '.join(unknown)}. {advice}", key)
+    return nnx.bridge.to_linen(thing, **{k: v for k, v in on_request.items() if k in missing}) if is_nnx else thing()
+
+
+def rngs_for(method: Callable[..., Any], key: jax.Array | None) -> dict[str, Any]:
+    """The argument `rngs`, if this method of an NNX module takes it."""
+    from flax import nnx
+
+    return {"rngs": nnx.Rngs(streams(key)["default"])} if "rngs" in inspect.signature(method).parameters else {}
 
 
 def is_bridged(module: nn.Module) -> bool:
@@ -55,12 +68,11 @@ def is_bridged(module: nn.Module) -> bool:
 def call(module: nn.Module, forward: Pass, *arguments: Any) -> Any:
     """Calls a bound module in the mode of `forward`."""
 
-    def in_mode(inner: Callable[..., Any], *arguments: Any) -> Any:
-        return inner(*arguments, **forward.arguments_for(inner.__call__))  # type: ignore[operator]
-
     def in_nnx_mode(inner: Any, *arguments: Any) -> Any:
         if not forward.is_learning:
             inner.eval()
-        return in_mode(inner, *arguments)
+        return inner(*arguments, **forward.arguments_for(inner.__call__), **rngs_for(inner.__call__, forward.key))
 
-    return module(*arguments, nnx_method=in_nnx_mode) if is_bridged(module) else in_mode(module, *arguments)
+    if is_bridged(module):
+        return module(*arguments, nnx_method=in_nnx_mode)
+    return module(*arguments, **forward.arguments_for(module.__call__))

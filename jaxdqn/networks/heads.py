@@ -67,9 +67,13 @@ class Head(Part):
         return self
 
     @property
+    def is_built_in(self) -> bool:
+        return {type(self).__call__.__module__, type(self).outputs.__module__} == {__name__}
+
+    @property
     def has_free_unit(self) -> bool:
-        """Whether its outputs may be multiplied by a unit that follows the returns. Yours may say so too."""
-        return type(self).__call__.__module__ == __name__
+        """Whether its unit, or its support, may follow the returns. Yours may say so too."""
+        return self.is_built_in
 
     @property
     def has_automatic_support(self) -> bool:
@@ -123,6 +127,13 @@ class OnSupport(Head):
     """The lowest return, in the environment's reward units. By default it follows the returns."""
     v_max: OrAuto[float] = AUTOMATIC
     """The highest, likewise."""
+
+    def with_fixed_ends(self, gamma: float) -> Self:
+        """Where no extent is followed, automatic ends are those that rewards within ±1 cannot pass."""
+        automatic = {name: sign for name, sign in (("v_min", -1), ("v_max", 1)) if isinstance(getattr(self, name), str)}
+        if automatic and isinstance(gamma, float) and gamma == 1:
+            raise bad_value(next(iter(automatic)), "auto", "has no bound when gamma is 1. Give a number.")
+        return self.update({name: sign / (1 - gamma) for name, sign in automatic.items()})
 
     def resolve(self, gamma: float) -> Self:
         if isinstance(self.v_min, float) and isinstance(self.v_max, float) and self.v_min >= self.v_max:

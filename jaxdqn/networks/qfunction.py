@@ -76,7 +76,8 @@ class QFunction:
     def _values(self, forward: Pass, features: jax.Array) -> Prediction:
         values, shape = Scope(name="head")(self.head, features, forward), (len(features), self.spec.num_actions)
         chex.assert_shape(values.q, shape, custom_message="a head must return q [batch, actions]")
-        return values.as_values(units.unit_of(forward.extent) if self._has_unit else None, self.head.value_rescaling)
+        unit = units.unit_of(forward.extent) if self._has_unit and forward.extent is not None else None
+        return values.as_values(unit, self.head.value_rescaling)
 
     def _forward(self, forward: Pass, x: PyTree) -> Prediction:
         return self._values(forward, self._features(forward, x))

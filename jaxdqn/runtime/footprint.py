@@ -14,11 +14,15 @@ _WORKSPACE = 9_000_000
 
 
 def _written(jaxpr: Any) -> Iterator[int]:
-    """The bytes that each product and gather writes."""
+    """The bytes that each product and gather writes, and that each loop stacks up for its gradient."""
     for equation in jaxpr.eqns:
         yield max((sum(_written(inner)) for inner in jaxprs_in_params(equation.params)), default=0)
         if equation.primitive.name in ("dot_general", "gather", "conv_general_dilated"):
             yield loops.nbytes(equation.outvars[0].aval)
+        if equation.primitive.name == "scan":
+            body: Any = next(iter(jaxprs_in_params(equation.params)))
+            pairs = zip(equation.outvars, body.outvars, strict=True)
+            yield loops.nbytes([whole.aval for whole, step in pairs if whole.aval.ndim > step.aval.ndim])
 
 
 def _temporaries(program: Program) -> int:

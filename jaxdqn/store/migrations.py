@@ -68,8 +68,8 @@ _COUNTS = ("run", "step", "updates", "episodes", "eval_cut", "eval_episodes")
 
 
 def _former(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
-    automatic = {key: value for key, value in _NOW_AUTOMATIC.items() if settings.get(key) == "auto"}
-    return automatic | {k: then for k, (now, then) in _RETUNED.items() if k not in given and settings.get(k) == now}
+    changed = {key: ("auto", then) for key, then in _NOW_AUTOMATIC.items()} | _RETUNED
+    return {key: then for key, (now, then) in changed.items() if key not in given and settings.get(key) == now}
 
 
 def former_defaults(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
@@ -81,15 +81,17 @@ def former_defaults(settings: dict[str, Any], given: Collection[str]) -> dict[st
     return former
 
 
-def naming(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """The dotted `settings` as format 1 would have had them, which is what a directory is named after."""
+def namings(settings: dict[str, Any], given: Collection[str]) -> list[dict[str, Any]]:
+    """The dotted `settings` as format 1 may have had them, which is what a directory is named after."""
     settings = settings | _former(settings, given)
-    if [settings.get(f"agent.explorer.epsilon.{name}") for name in ("kind", "end")] == ["auto", 0.05]:
-        del settings["agent.explorer.epsilon.end"]  # presets now spell out what was the default
     if settings.get("agent.explorer.temperature.kind") == "auto":
         del settings["agent.explorer.temperature.kind"]
         settings = {f"agent.explorer.temperature.{k}": v for k, v in _FORMER_TEMPERATURE.items()} | settings
-    return {k: v for k, v in settings.items() if k not in ADDED_SETTINGS or ADDED_SETTINGS[k] != v}
+    settings = {k: v for k, v in settings.items() if k not in ADDED_SETTINGS or ADDED_SETTINGS[k] != v}
+    if [settings.get(f"agent.explorer.epsilon.{name}") for name in ("kind", "end")] != ["auto", 0.05]:
+        return [settings]
+    # Presets now spell out what was the default.
+    return [settings, {key: value for key, value in settings.items() if key != "agent.explorer.epsilon.end"}]
 
 
 def with_added(agent: dict[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdqn import DQN, MLP, PQN, Trainer
+from jaxdqn import DQN, MLP, PQN, Agent, Trainer
 from jaxdqn.agents.extents import Evidence
+from jaxdqn.networks import Categorical, Scalar
 from jaxdqn.spec import Leaf, Spec, Transition
 from tests import toys
 from tests.helpers import predict, train
@@ -62,11 +63,13 @@ def test_a_support_grows_to_values_that_no_episode_has_earned(head):
 
 def test_the_extent_is_a_margin_beyond_discounted_sums_but_never_beyond_what_is_possible():
     evidence = Evidence.none(2)
-    for reward, terminated in [([1, 0], [0, 0]), ([1, -7], [0, 1]), ([1, 0], [0, 0])]:
+    for reward, terminated in [([-5, 0], [0, 0]), ([1, 0], [0, 0]), ([1, -7], [0, 1]), ([1, 0], [0, 0])]:
         step = Transition(None, None, jnp.float32(reward), jnp.array(terminated) > 0, jnp.zeros(2, bool), None)
         evidence = evidence.with_step(step, gamma=0.9)
-    np.testing.assert_allclose(evidence.extent(jnp.zeros(2), 1), [7, 1.25 * 2.71], rtol=1e-6)
+    np.testing.assert_allclose(evidence.extent(jnp.zeros(2), 1), [1.25 * 7, 1.25 * 2.71], rtol=1e-6)
     np.testing.assert_allclose(evidence.extent(jnp.array([9.0, 4]), 1), [9, 4])
+    last = Transition(None, None, jnp.float32([-7, 3]), jnp.ones(2, bool), jnp.zeros(2, bool), None)
+    np.testing.assert_allclose(Evidence.none(2).with_step(last, gamma=0.9).extent(jnp.zeros(2), 1), [7, 3])
 
 
 @pytest.mark.parametrize("kind", ["scalar", "qr", "iqn"])
@@ -98,3 +101,19 @@ def test_an_explicit_scale_and_support_stay_fixed():
     trainer = Trainer({"id": toys.endless(), "params": {"bonus": 1e3}}, agent=agent, steps=1200)
     values = predict(trainer, train(trainer)[0], np.ones((1, 1), bool))
     assert values.unit is None and values.support.tolist() == [-1, 1, 3]
+
+
+def test_an_agent_or_a_head_that_knows_nothing_of_extents_gets_a_fixed_scale_and_support():
+    class OwnLayers(Scalar):
+        def outputs(self, features, forward, per_action):
+            return features[:, :2, None]
+
+    class OwnCall(Categorical):
+        def __call__(self, features, forward):
+            return super().__call__(features, forward)
+
+    spec = Spec((Leaf((3,), "float32"),), 2)
+    assert DQN(head=OwnLayers()).resolve(spec, 100).reward_scale == 1
+    for agent in (Agent(head="c51", gamma=0.75), DQN(head=OwnCall(), gamma=0.75)):
+        agent = agent.resolve(spec, 100)
+        assert (agent.reward_scale, agent.head.v_min, agent.head.v_max) == (1, -4, 4)

@@ -15,6 +15,11 @@ class Echo(gymnasium.Env):
 
     observation_space, action_space = gymnasium.spaces.Box(-1, 1, (1,)), gymnasium.spaces.Discrete(2, start=5)
 
+    metadata, render_mode = {"render_modes": ["rgb_array"]}, "rgb_array"
+
+    def render(self):
+        return np.full((4, 4, 3), self.time, np.uint8)
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time, self.cue = 0, self.np_random.integers(2)

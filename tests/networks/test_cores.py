@@ -45,11 +45,20 @@ def flax_lstm(params, state, x):
     return nn.LSTMCell(WIDTH).apply({"params": found}, state[::-1], x)[0][::-1]
 
 
-LINEN = nn.SimpleCell(WIDTH, carry_init=nn.initializers.ones)
+class LearnedStart(nn.Module):
+    def setup(self):
+        self.first, self.dense = self.param("first", nn.initializers.ones, (1, WIDTH)), nn.Dense(WIDTH)
+
+    def initialize_carry(self, key, shape):
+        return self.first
+
+    def __call__(self, state, x):
+        return (0.5 * state + self.dense(x),) * 2
 
 
-def flax_linen(params, state, x):
-    return LINEN.apply({"params": params["looped"]["cell"]}, state, x)[0]
+def plain_linen(params, state, x):
+    dense = params["looped"]["cell"]["dense"]
+    return 0.5 * state + x @ dense["kernel"] + dense["bias"]
 
 
 def plain_nnx(params, state, x):
@@ -58,16 +67,16 @@ def plain_nnx(params, state, x):
 
 
 @pytest.mark.parametrize(
-    ("core", "plain", "initial"),
+    ("core", "plain"),
     [
-        ({"kind": "gru", "width": WIDTH}, flax_gru, 0),
-        ({"kind": "lstm", "width": WIDTH}, flax_lstm, 0),
-        ({"kind": LINEN}, flax_linen, 1),
-        ({"kind": functools.partial(nnx.SimpleCell, hidden_features=WIDTH)}, plain_nnx, 0),
+        ({"kind": "gru", "width": WIDTH}, flax_gru),
+        ({"kind": "lstm", "width": WIDTH}, flax_lstm),
+        ({"kind": LearnedStart}, plain_linen),
+        ({"kind": functools.partial(nnx.SimpleCell, hidden_features=WIDTH)}, plain_nnx),
     ],
     ids=["gru", "lstm", "linen", "nnx"],
 )
-def test_outputs_and_gradients_match_a_cell_that_is_reset_by_hand(core, plain, initial):
+def test_outputs_and_gradients_match_a_cell_that_is_reset_by_hand(core, plain):
     q_function, rng = q_function_of(core | {"sees_action": True, "sees_reward": True}), np.random.default_rng(0)
 
     def random(like):
@@ -81,7 +90,7 @@ def test_outputs_and_gradients_match_a_cell_that_is_reset_by_hand(core, plain, i
         return (q_function.unroll(weights._replace(params=params), state, seen, "online", KEY).outputs * pull).sum()
 
     def theirs(params, state):
-        total = 0
+        total, initial = 0, params["core"].get("looped", {}).get("cell", {}).get("first", 0)
         for obs, action, reward, weight in zip(*seen, pull, strict=True):
             is_first = (action == NO_ACTION)[:, None]
             reward = np.where(is_first, 0, (np.sign(reward) * np.log1p(abs(reward)))[:, None])
@@ -96,8 +105,13 @@ def test_outputs_and_gradients_match_a_cell_that_is_reset_by_hand(core, plain, i
 
 @pytest.mark.parametrize(
     ("core", "message"),
-    [(nn.Dense(3), "initialize_carry"), (nnx.GRUCell(3, 3, rngs=nnx.Rngs(0)), "not an instance")],
-    ids=["layer", "instance"],
+    [
+        (nn.Dense(3), "initialize_carry"),
+        (nnx.GRUCell(3, 3, rngs=nnx.Rngs(0)), "not an instance"),
+        (nn.GRUCell, "features"),
+        (nnx.GRUCell, "hidden_features"),
+    ],
+    ids=["layer", "instance", "linen class", "nnx class"],
 )
 def test_what_is_not_a_cell_is_refused(core, message):
     with pytest.raises(InputError, match=f"agent.core.*{message}"):

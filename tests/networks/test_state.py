@@ -37,6 +37,14 @@ class Nnx(nnx.Module):
         return self.dropout(self.norm(x))
 
 
+class NnxWithRngs(nnx.Module):
+    def __init__(self, rngs):
+        self.norm, self.dropout = nnx.BatchNorm(3, momentum=0.5, rngs=rngs), nnx.Dropout(0.5)
+
+    def __call__(self, x, rngs):
+        return self.dropout(self.norm(x), rngs=rngs)
+
+
 class OwnPart(Network):
     def __call__(self, x, forward):
         x = nn.BatchNorm(momentum=0.5)(x)
@@ -46,7 +54,7 @@ class OwnPart(Network):
 BARE = nn.Sequential([nn.BatchNorm(momentum=0.5), nn.Dropout(0.5)])
 
 
-@pytest.mark.parametrize("network", [Flagged, AlwaysTraining(), BARE, Nnx, OwnPart()], ids=range(5))
+@pytest.mark.parametrize("network", [Flagged, AlwaysTraining(), BARE, Nnx, NnxWithRngs, OwnPart()], ids=range(6))
 def test_only_the_learning_pass_uses_its_batch_and_dropout(network):
     q_function = DQN(network=network, reward_scale=1).resolve(SPEC, 100).q_function(SPEC)
 

@@ -3,13 +3,17 @@
 import json
 import os
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import tomli_w
 
 import jaxdqn
+from jaxdqn.admission.config import config_table
+from jaxdqn.request.request import make_request
 from jaxdqn.store import checkpoints, migrations
 from tests.helpers import RESAVED, ROOT, snapshot
 
@@ -122,3 +126,14 @@ def test_the_same_command_finds_an_older_directory_and_keeps_the_defaults_that_i
     np.testing.assert_allclose(result.metrics.loss, expected["loss"], rtol=2e-3)
     with pytest.raises(jaxdqn.InputError, match="agent.n_step: 5 there, 3 now"):
         jaxdqn.run(stored / "asked.toml", overrides={"agent.n_step": 3}, out=out)
+    with pytest.raises(jaxdqn.InputError, match="agent.reward_scale: 1.0 there, 'auto' now"):
+        jaxdqn.run(stored / "asked.toml", overrides={"agent.reward_scale": "auto"}, out=out)
+
+
+def test_an_older_sweep_is_written_out_without_the_settings_that_came_later():
+    manifest = jaxdqn.load_result(FIXTURES / "0.3.0/defaults/run").manifest
+    other = manifest.settings[0].model_copy(deep=True)
+    other.values["agent"]["lr"] = 0.5
+    manifest.settings.append(other)
+    table = config_table(make_request(FIXTURES / "0.3.0/defaults/asked.toml", {}).base, manifest)
+    assert tomllib.loads(tomli_w.dumps(table))["agent"].keys() == other.values["agent"].keys()
