@@ -62,12 +62,13 @@ def _as_it_stands(nets: Nets, batch: Batch) -> Backup:
 class PQN(Agent, kind="pqn"):
     follows_returns = True
 
-    lr: OrAuto[Positive] = 1e-3
+    lr: OrAuto[Positive] = AUTOMATIC
+    """The learning rate: 1e-3, or 5e-4 with a core."""
     optimizer: Any = "radam"
     max_grad_norm: Positive | None = 10.0
     rollout_steps: OrAuto[Count] = 32
     trace_decay: OrAuto[Fraction] = AUTOMATIC
-    """λ of the Q(λ) returns: 0.9, or 0.65 with images."""
+    """λ of the Q(λ) returns: 0.65 with images, or else 0.8 with a core and 0.9 without."""
     epochs: Count = 4
     """The passes over each rollout."""
     minibatches: OrAuto[Count] = AUTOMATIC
@@ -76,9 +77,9 @@ class PQN(Agent, kind="pqn"):
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
         steps = PQN.rollout_steps if self.rollout_steps == AUTOMATIC else self.rollout_steps
         return super().defaults(spec, horizon) | {
-            "lr": PQN.lr,
+            "lr": 5e-4 if self.has_core else 1e-3,
             "rollout_steps": steps,
-            "trace_decay": 0.65 if spec.image_side >= GRID_SIDE else 0.9,
+            "trace_decay": 0.65 if spec.image_side >= GRID_SIDE else 0.8 if self.has_core else 0.9,
             "minibatches": math.gcd(8, self.replace(rollout_steps=steps)._shuffled(spec)),
         }
 

@@ -69,6 +69,7 @@ _COUNTS = ("run", "step", "updates", "episodes", "eval_cut", "eval_episodes")
 
 def _former(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     changed = {key: ("auto", then) for key, then in _NOW_AUTOMATIC.items()} | _RETUNED
+    changed |= {"agent.lr": ("auto", 1e-3)} if "agent.trace_decay" in settings else {}  # PQN's
     return {key: then for key, (now, then) in changed.items() if key not in given and settings.get(key) == now}
 
 

@@ -13,8 +13,11 @@ import tomli_w
 
 import jaxdqn
 from jaxdqn.admission.config import config_table
+from jaxdqn.admission.reconcile import former_defaults
+from jaxdqn.agents import Agent
 from jaxdqn.request.request import make_request
 from jaxdqn.store import checkpoints, migrations
+from jaxdqn.store.manifest import Manifest
 from tests.helpers import RESAVED, ROOT, snapshot
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -137,3 +140,9 @@ def test_an_older_sweep_is_written_out_without_the_settings_that_came_later():
     manifest.settings.append(other)
     table = config_table(make_request(FIXTURES / "0.3.0/defaults/asked.toml", {}).base, manifest)
     assert tomllib.loads(tomli_w.dumps(table))["agent"].keys() == other.values["agent"].keys()
+
+
+@pytest.mark.parametrize(("kind", "lr"), [("dqn", 3e-3), ("pqn", 1e-3)])
+def test_each_agent_keeps_its_own_former_rate(kind, lr):
+    asked = make_request(FIXTURES / "0.3.0/defaults/asked.toml", {}).base.replace(agent=Agent.kinds[kind]())
+    assert former_defaults(asked, Manifest(has_former_defaults=True))["agent.lr"] == lr
