@@ -73,6 +73,10 @@ class Spec:
         return min((min(leaf.shape[:2]) for leaf in self.leaves if leaf.is_image), default=0)
 
     @property
+    def has_one_hot_grid(self) -> bool:
+        return any(leaf.is_image and leaf.categories for leaf in self.leaves)
+
+    @property
     def has_mask(self) -> bool:
         obs = self.structure.unflatten(self.leaves)
         return isinstance(obs, Mapping) and ACTION_MASK in obs

@@ -40,12 +40,8 @@ def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> StoredPo
 
 
 def chosen_keys(settings: Experiment) -> set[str]:
-    """Those that the user has set, or given a default of their own in a subclass of the agent."""
-    subclasses = [cls for cls in type(settings.agent).__mro__ if not cls.__module__.startswith("jaxdqn.")]
-    return {
-        *flatten(to_table(settings, only_given=True)),
-        *(f"agent.{name}" for cls in subclasses for name in vars(cls)),
-    }
+    """Those that the user has set."""
+    return set(flatten(to_table(settings, only_given=True)))
 
 
 def former_defaults(asked: Experiment, manifest: Manifest) -> dict[str, Any]:
@@ -173,7 +169,7 @@ def _check_schedule(settings: Experiment) -> None:
 
 def kept_defaults(request: Request, manifest: Manifest) -> dict[str, Any]:
     """The directory's older defaults, for the settings that the request leaves alone."""
-    asked = [*flatten(to_table(request.base, only_given=True)), *request.keys]
+    asked = [*chosen_keys(request.base), *request.keys]
     return {key: value for key, value in manifest.kept.items() if not is_under(key, asked)}
 
 

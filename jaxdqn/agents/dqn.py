@@ -24,16 +24,19 @@ class _Pace(NamedTuple):
     """The defaults for one kind of observation."""
 
     lr: float
+    n_step: int
     enough_updates: int  # a run of 16 environments that would make fewer makes several in each iteration
     most_updates: int  # in an iteration
 
 
 def _pace_for(spec: Spec) -> _Pace:
     if spec.image_side >= SCREEN_SIDE:
-        return _Pace(lr=5e-4, enough_updates=1, most_updates=1)
-    if spec.image_side >= GRID_SIDE:
-        return _Pace(lr=1e-3, enough_updates=60_000, most_updates=2)
-    return _Pace(lr=3e-3, enough_updates=90_000, most_updates=4)
+        return _Pace(lr=5e-4, n_step=5, enough_updates=1, most_updates=1)
+    if spec.image_side < GRID_SIDE:
+        return _Pace(lr=3e-3, n_step=3, enough_updates=90_000, most_updates=4)
+    if spec.has_one_hot_grid:
+        return _Pace(lr=1e-3, n_step=3, enough_updates=60_000, most_updates=2)
+    return _Pace(lr=2e-3, n_step=5, enough_updates=60_000, most_updates=2)
 
 
 class DQN(Agent, kind="dqn"):
@@ -48,7 +51,7 @@ class DQN(Agent, kind="dqn"):
     """The gradient updates after every `rollout_steps` steps of the environments."""
     batch_size: OrAuto[Count] = AUTOMATIC
     """Transitions in each gradient update. With a core it counts sequences."""
-    n_step: Annotated[int, Field(ge=1, le=10_000)] = 3
+    n_step: OrAuto[Annotated[int, Field(ge=1, le=10_000)]] = AUTOMATIC
     """The rewards summed before bootstrapping."""
     replay: Replay = Uniform()
     """Where transitions are kept, and how they are drawn."""
@@ -65,8 +68,13 @@ class DQN(Agent, kind="dqn"):
         if updates == AUTOMATIC:  # whoever changes one of those sizes is choosing the ratio of updates to steps
             has_own_sizes = any(getattr(self, name) not in (AUTOMATIC, size) for name, size in sizes.items())
             updates = 1 if has_own_sizes else self._default_updates(spec, horizon)
-        lr = _pace_for(spec).lr * (1 if updates < 4 else 2 / updates)
-        return super().defaults(spec, horizon) | sizes | {"lr": lr, "updates_per_iteration": updates}
+        pace = _pace_for(spec)
+        lr = pace.lr * (1 if updates < 4 else 2 / updates)
+        return (
+            super().defaults(spec, horizon)
+            | sizes
+            | {"lr": lr, "n_step": pace.n_step, "updates_per_iteration": updates}
+        )
 
     def _default_updates(self, spec: Spec, horizon: int) -> int:
         """Steps on the host are dearer, and so are updates with a convolution or a core."""

@@ -150,9 +150,7 @@ class _Adopt(nn.Module):
 def default_network(spec: Spec) -> Network:
     """An MLP for vectors, one convolution for small grids, and the Nature CNN for screens."""
     # Such worlds tend to pay 1 at their end. Random first values are as large as that, and take long to fade.
-    start: dict[str, Any] = (
-        {"init_output": 0.0} if any(leaf.is_image and leaf.categories for leaf in spec.leaves) else {}
-    )
+    start: dict[str, Any] = {"init_output": 0.0} if spec.has_one_hot_grid else {}
     if spec.image_side >= SCREEN_SIDE:
         return CNN(channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,), **start)
     return CNN(**start) if spec.image_side >= GRID_SIDE else MLP(**start)

@@ -46,6 +46,7 @@ _NOW_AUTOMATIC = {
     "agent.rollout_steps": 1,
     "agent.updates_per_iteration": 1,
     "agent.batch_size": 64,
+    "agent.n_step": 5,
     "agent.trace_decay": 0.65,
     "agent.minibatches": 4,
     "agent.loss.delta": 1.0,
@@ -56,7 +57,7 @@ _NOW_AUTOMATIC = {
 }
 """With the defaults that they had up to format 2."""
 
-_RETUNED = {"agent.n_step": (3, 5), "agent.explorer.epsilon.end": (0.01, 0.05)}
+_RETUNED = {"agent.explorer.epsilon.end": (0.01, 0.05)}
 """Today's default, and that up to format 2."""
 
 _FORMER_TEMPERATURE = {"kind": "linear", "start": 1.0, "end": 0.05, "steps": "20%"}
