@@ -120,7 +120,7 @@ def test_xminigrid_transitions():
 # A task of each suite, its steps, and a return that a random policy stays well below.
 LEARNED = {
     "pgx:minatar-breakout": (50_000, 3),
-    "jumanji:Game2048-v1": (60_000, 1600),
+    "jumanji:Game2048-v1": (60_000, 2350),  # always taking the first legal move scores about 2,200
     "navix:Navix-Empty-5x5-v0": (20_000, 0.9),
     "xminigrid:MiniGrid-EmptyRandom-6x6": (20_000, 0.85),
 }
@@ -130,7 +130,8 @@ LEARNED = {
 def test_a_task_learns_resumes_exactly_and_plays(name):
     pytest.importorskip(name.partition(":")[0])
     (steps, mark), trainer = LEARNED[name], jaxdqn.Trainer(name).update({"eval.max_steps": 300})
-    options = {"overrides": {"horizon": steps}, "quiet": True}
+    scale = {"agent.reward_scale": 1} if "2048" in name else {}  # see docs/limits.md
+    options = {"overrides": {"horizon": steps} | scale, "quiet": True}
     jaxdqn.run(trainer, steps=2000, seeds=[1], out="alone", **options)
     jaxdqn.run(trainer, steps=2000, seeds=2, out="parts", callbacks=[stop_at(1200)], **options)
     jaxdqn.run(trainer, steps=2000, seeds=2, out="parts", **options)

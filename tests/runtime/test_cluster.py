@@ -70,8 +70,9 @@ def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
 @pytest.mark.slow
 def test_groups_share_the_hosts():
     sweep = {"agent.n_step": [5, 2]}
+    unswept = [word for word in tiny_arguments() if not word.startswith("agent.n_step")]
     tiny(sweep=sweep, callbacks=[stop_at(400)])
-    for process in hosts([*tiny_arguments(), "--sweep", "agent.n_step=5,2", "--out", "out"]):
+    for process in hosts([*unswept, "--sweep", "agent.n_step=5,2", "--out", "out"]):
         finish(process)
     tiny("whole", sweep=sweep)
     assert contents("out") == contents("whole") and len(committed("out")) == 4
