@@ -13,10 +13,10 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax import lax
 
 from benchmarks.compare import spread, workloads
 from benchmarks.sides import read_workload, workload_path
+from jaxdqn.networks.kernels.common import convolved
 from jaxdqn.request.request import make_request
 from jaxdqn.runtime import devices
 from jaxdqn.runtime.compiled import Compiled
@@ -30,8 +30,8 @@ def _option(name: str, value: Any) -> AbstractContextManager:
     return mock.patch.dict(devices.GPU_OPTIONS, {name: value})
 
 
-def _library_convolution(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
-    return lax.conv_general_dilated(x, w, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+def _library_forward(stride: int, x: jax.Array, w: jax.Array) -> Any:
+    return jax.vjp(lambda x, w: convolved(x, w, stride), x, w)
 
 
 ALTERNATIVES: dict[str, AbstractContextManager] = {
@@ -45,7 +45,9 @@ ALTERNATIVES: dict[str, AbstractContextManager] = {
     "no barriers": mock.patch("jaxdqn.envs.device.batched.barrier", lambda tree: tree),
     "nothing narrow written out": mock.patch("jaxdqn.networks.kernels.gpu.NARROW", 0),
     "every convolution by patches": mock.patch("jaxdqn.networks.kernels.gpu.SMALL_KERNEL", 0),
-    "cuDNN's convolutions": mock.patch("jaxdqn.networks.kernels.gpu.conv", _library_convolution),
+    "cuDNN's convolutions": mock.patch.multiple(
+        "jaxdqn.networks.kernels.gpu", conv_forward=_library_forward, conv_backward=lambda _, back, g: back(g)
+    ),
     "no bundles": mock.patch("jaxdqn.agents.bundles.SMALL", 0),
     "sorted priorities": mock.patch("jaxdqn.replay.sumtree._set", lambda level, index, x: level.at[index].set(x)),
 }

@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from jaxdqn.agents import DQN as DQN
     from jaxdqn.agents import PQN as PQN
     from jaxdqn.agents import Agent as Agent
+    from jaxdqn.analysis.checkpoints import load_checkpoint as load_checkpoint
+    from jaxdqn.analysis.export import export as export
     from jaxdqn.analysis.playback import play as play
     from jaxdqn.analysis.playback import score as score
     from jaxdqn.analysis.policies import load_policy as load_policy
+    from jaxdqn.analysis.replay import load_replay as load_replay
     from jaxdqn.analysis.report import report as report
     from jaxdqn.analysis.results import Result as Result
     from jaxdqn.analysis.results import load_result as load_result
@@ -41,6 +44,9 @@ _HOMES = {
     "RunError": "errors",
     "TensorBoard": "driver.tensorboard",
     "Trainer": "trainer",
+    "export": "analysis.export",
+    "load_checkpoint": "analysis.checkpoints",
+    "load_replay": "analysis.replay",
     "load_policy": "analysis.policies",
     "load_result": "analysis.results",
     "play": "analysis.playback",

@@ -18,7 +18,7 @@ from jaxdqn.store.text import printable
 
 def _value(text: str) -> Any:
     """A TOML value, or else a bare word. `.5`, `True` and `[relu, 2]` are read as people mean them."""
-    text = text.strip()
+    text = str(text).strip()
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except tomllib.TOMLDecodeError:
@@ -54,6 +54,12 @@ def read_pairs(arguments: Iterable[str], parse: Any = _value) -> dict[str, Any]:
     return pairs
 
 
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}"
+    return "-" if value is None else printable(value)
+
+
 def _show(title: str, frame: Any) -> None:
     from rich import box
     from rich.console import Console
@@ -66,10 +72,8 @@ def _show(title: str, frame: Any) -> None:
         table.add_column(
             printable(name), justify="right" if frame[name].dtype.kind in "iuf" else "left", overflow="fold"
         )
-    for row in frame.itertuples(index=False):
-        table.add_row(
-            *("-" if x != x else f"{x:.4g}" if isinstance(x, float) and abs(x) < 1e4 else printable(x) for x in row)
-        )
+    for row in frame.astype(object).where(frame.notna(), None).itertuples(index=False):
+        table.add_row(*map(_cell, row))
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
     console.print(title, table, "", sep="\n")
 
@@ -84,10 +88,26 @@ def _show_scores(scores: Any) -> None:
 
 
 def _show_report(made: Any) -> None:
+    from jaxdqn.analysis.typesetting import for_reading
+
     _show_scores(made.scores)
-    _show("Over all environments, each scaled from its worst run (0) to its best (1)", made.aggregate)
+    scale = "by the reference" if "normalised" in made.scores else "from its worst run (0) to its best (1)"
+    _show(f"Over all environments, each scaled {scale}", for_reading(made.aggregate))
     _show("The probability that a run of one setting beats a run of another", made.pairs)
-    click.echo(printable(f"Curves are in {' and '.join(map(str, made.figures))}"))
+    click.echo(printable(f"Curves are in {' and '.join(map(str, made.figures[:2]))}"))
+    click.echo("The other figures and the tables are beside them.")
+
+
+def _inches(text: str) -> Any:
+    return [_value(side) for side in re.split("[x×,]", text)]
+
+
+_at = click.option(
+    "--at", default="last", type=_value, metavar="last|best|STEP", help="Which policy, of those that eval.keep saved."
+)
+_edited = click.option(
+    "--allow-code-change", is_flag=True, help="Use the weights although the network has been edited."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -131,7 +151,7 @@ def train(
         callbacks=[jaxdqn.TensorBoard(tensorboard)] if tensorboard else [],
         **options,
     )
-    from jaxdqn.analysis import comparison
+    from jaxdqn.analysis import comparison, summaries
     from jaxdqn.runtime import cluster
 
     if cluster.is_leader():
@@ -140,27 +160,34 @@ def train(
         if with_report:
             _show_report(jaxdqn.report(result))
         else:
-            _show_scores(comparison.score_table(comparison.groups_of([result])))
+            _show_scores(summaries.score_table(comparison.entries_of([result])))
         click.echo(printable(f"Results are in {result.path}"))
 
 
 @program.command()
 @click.argument("directories", nargs=-1, required=True, metavar="DIR...")
 @click.option("--metric", default="episode_return", show_default=True, help="The column of metrics.csv to draw.")
-@click.option("--out", metavar="STEM", help="Write STEM.png and STEM.pdf. By default, in the first DIR.")
-def report(directories: tuple[str, ...], metric: str, out: str | None) -> None:
-    """Print a table and draw learning curves."""
-    _show_report(jaxdqn.report(*directories, metric=metric, out=out))
+@click.option("--out", metavar="STEM", help="Write STEM.png, STEM.pdf and the rest. By default, in the first DIR.")
+@click.option("--label", "labels", nargs=2, multiple=True, metavar="OLD NEW", help="Rename a setting or environment.")
+@click.option("--order", multiple=True, metavar="NAME", help="Show this one first. Repeat it for the next.")
+@click.option("--size", type=_inches, metavar="W[xH]", help="Of each figure, in inches.")
+@click.option("--smooth", default=1, metavar="N", help="Average the curves over N rows.")
+@click.option("--reference", metavar="CSV", help="Each environment's returns that count as 0 and 1.")
+@click.option("--peers", multiple=True, metavar="CSV", help="Other agents' results. Repeatable.")
+def report(directories: tuple[str, ...], labels: tuple[tuple[str, str], ...], **options: Any) -> None:
+    """Print tables, and draw learning curves, a performance profile and intervals."""
+    _show_report(jaxdqn.report(*directories, labels=dict(labels), **options))
 
 
 @program.command("eval")
 @click.argument("directory", metavar="DIR")
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--run", "runs", type=int, multiple=True, help="Score this run. Repeatable. By default, all.")
+@_at
 @click.option("--episodes", type=int, help="How many each policy plays. By default, 100.")
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
-@click.option("--allow-code-change", is_flag=True, help="Use the weights although the network has been edited.")
+@_edited
 def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Score saved policies, without learning."""
     _show("Mean over episodes", jaxdqn.score(directory, overrides=read_pairs(settings), **options))
@@ -170,15 +197,28 @@ def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
 @click.argument("directory", metavar="DIR")
 @click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--run", default=0, show_default=True)
+@_at
 @click.option("--out", metavar="FILE", help="The GIF to write. By default, in DIR.")
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @click.option("--max-steps", type=click.IntRange(1, 10_000), default=500, show_default=True)
-@click.option("--allow-code-change", is_flag=True, help="Use the weights although the network has been edited.")
+@_edited
 def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Write a GIF of a saved policy playing."""
     path, total = jaxdqn.play(directory, overrides=read_pairs(settings), **options)
     click.echo(printable(f"Return {total:g}. The GIF is {path}"))
+
+
+@program.command()
+@click.argument("directory", metavar="DIR")
+@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--run", default=0, show_default=True)
+@_at
+@click.option("--out", metavar="FILE", help="The model to write. By default, in DIR.")
+@_edited
+def export(directory: str, settings: tuple[str, ...], **options: Any) -> None:
+    """Write a saved policy as ONNX, to run without JAX."""
+    click.echo(printable(f"The model is {jaxdqn.export(directory, overrides=read_pairs(settings), **options)}"))
 
 
 @program.command("list")

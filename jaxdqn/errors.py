@@ -26,6 +26,10 @@ def bad_value(key: str, value: object, reason: str) -> InputError:
     return InputError(f"= {shown if len(shown) <= 200 else shown[:200] + '...'}: {reason}", key)
 
 
+def missing_extra(what: str, extra: str) -> InputError:
+    return InputError(f'{what} needs its extra. In the jaxdqn checkout: pip install ".[{extra}]"')
+
+
 @contextmanager
 def under(key: str) -> Iterator[None]:
     """Prefixes `key` to the path of any InputError raised inside."""

@@ -11,7 +11,7 @@ from jaxdqn import loops
 from jaxdqn.envs import Env, VectorEnv
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.networks.qfunction import QFunction, Weights
-from jaxdqn.settings import AUTOMATIC, OrAuto, Part, Percent, Steps
+from jaxdqn.settings import AUTOMATIC, Count, OrAuto, Part, Percent, Steps
 from jaxdqn.spec import PyTree, merge_leading
 
 FINAL_EPISODES, INTERIM_EPISODES = 100, 20
@@ -62,6 +62,12 @@ class Evaluation(Part):
     """Episodes are cut off at this length, and `eval_cut` counts those that were."""
     network: Literal["online", "target"] = "online"
     """Which network is evaluated and saved as the policy."""
+    keep: Literal["last", "best", "all"] = "last"
+    """Which evaluated policies [are saved](policies.md#the-best-and-earlier-ones): `last`, `best` too, or `all`."""
+    measure: Any | None = None
+    """A function of `(policy, batch)`, or its name, to [log at each evaluation](inside.md#a-measure-of-your-own)."""
+    measure_size: Count = 1024
+    """The transitions in its batch."""
 
     def rounds(self, env: Env, horizon: int) -> Rounds:
         """A round is so small that it fits an interim evaluation's budget even if every episode lasts to its limit."""

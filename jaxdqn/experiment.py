@@ -9,7 +9,8 @@ import jax
 
 from jaxdqn.admission.admit import admit
 from jaxdqn.analysis.results import Result, load_result
-from jaxdqn.driver.driver import Callback
+from jaxdqn.dotted import flatten
+from jaxdqn.driver.callbacks import Callback
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.signals import exit_for
 from jaxdqn.driver.training import train
@@ -17,7 +18,7 @@ from jaxdqn.envs.config import forget_sources
 from jaxdqn.request.request import Config, Request, make_request
 from jaxdqn.request.sweep import Sweep, point_table
 from jaxdqn.runtime import cluster, fingerprint
-from jaxdqn.settings import flatten, to_table
+from jaxdqn.settings import to_table
 
 
 def run(

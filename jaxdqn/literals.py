@@ -77,7 +77,8 @@ def _python(value: Any) -> str:
     return f"named({name!r})"
 
 
-def write(value: Any) -> Any:
+def write_if_possible(value: Any) -> Any:
+    """None for a value that could not be read back."""
     if value is None:
         return "none"
     if _is_plain(value) and value != "none":
@@ -85,7 +86,13 @@ def write(value: Any) -> Any:
     try:
         return f"{PREFIX}{_python(value)}>"
     except _NoLiteral:
-        return f"{UNNAMED}{getattr(value, '__name__', type(value).__name__)} {digest_of(value).value}>"
+        return None
+
+
+def write(value: Any) -> Any:
+    if (written := write_if_possible(value)) is not None:
+        return written
+    return f"{UNNAMED}{getattr(value, '__name__', type(value).__name__)} {digest_of(value).value}>"
 
 
 def _evaluate(node: ast.expr) -> Any:

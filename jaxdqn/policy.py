@@ -1,4 +1,4 @@
-"""A trained policy, and the probe that shows whether today's code still computes it."""
+"""A trained policy, as users call it."""
 
 import dataclasses
 import functools
@@ -16,9 +16,9 @@ from jaxdqn.errors import InputError
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.recurrent import NO_ACTION, Carry, Recurrent
-from jaxdqn.spec import Leaf, PyTree, Spec, paths_of
+from jaxdqn.spec import Leaf, PyTree, paths_of
 
-_PROBE_ROWS = 8
+_SHARED = ("support", "unit", "is_rescaled")  # the fields of a `Prediction` that have no batch axis
 
 
 def _find(observations: Any, path: Sequence[Any]) -> Any:
@@ -70,9 +70,16 @@ def _for_each_row(name: str, given: Any, rows: int, dtype: Any) -> jax.Array:
     return jnp.broadcast_to(x.ravel(), (rows,))
 
 
+class Answer(NamedTuple):
+    carry: PyTree
+    actions: PyTree  # [batch, ...]
+    q: jax.Array  # [batch, actions]
+    prediction: Prediction
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
-    """A trained greedy policy. Its methods take raw observations [batch, ...], and work under `jit`.
+    """A trained greedy policy. Its methods take raw observations [batch, ...], also under JAX's transformations.
 
     `start` and `step` play any policy. One with a core needs the `carry` in its other methods too. There and in `step`,
     `reward` [batch] is what the last action earned, and `reset` [batch] marks the rows that begin a new episode.
@@ -89,41 +96,46 @@ class Policy:
         self, carry: PyTree, observations: PyTree, *, reward: Any = None, reset: Any = None
     ) -> tuple[PyTree, PyTree]:
         """The next carry, and [batch, ...] greedy actions as the environment takes them."""
-        carry, values = self._see(observations, carry, reward, reset)
-        return carry, self.q_function.spec.decode(values.greedy())
+        answer = self.answer(carry, observations, reward, reset)
+        return answer.carry, answer.actions
+
+    def act(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> PyTree:
+        """[batch, ...] greedy actions, as the environment takes them."""
+        return self.answer(carry, observations, reward, reset).actions
+
+    def q(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> jax.Array:
+        """[batch, actions] expected returns in the environment's reward units; -inf for illegal actions."""
+        return self.answer(carry, observations, reward, reset).q
 
     def predict(
         self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None
     ) -> Prediction:
         """The head's whole output, such as quantiles, times any `reward_scale` that was set."""
-        return self._see(observations, carry, reward, reset)[1]
+        return self.answer(carry, observations, reward, reset).prediction
 
-    def q(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> jax.Array:
-        """[batch, actions] expected returns in the environment's reward units; -inf for illegal actions."""
-        values = self.predict(observations, carry=carry, reward=reward, reset=reset)
-        q = values.q / self.q_function.scale
-        return q if values.mask is None else jnp.where(values.mask, q, -jnp.inf)
+    def features(self, observations: PyTree) -> jax.Array:
+        """[batch, features] what the network gives the core or the head."""
+        return self._features(self.weights, self._observations(observations))
 
-    def act(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> PyTree:
-        """[batch, ...] greedy actions, as the environment takes them."""
-        return self.step(carry, observations, reward=reward, reset=reset)[1]
-
-    def _see(self, observations: PyTree, carry: PyTree, reward: Any, reset: Any) -> tuple[PyTree, Prediction]:
+    def answer(self, carry: PyTree, observations: PyTree, reward: Any = None, reset: Any = None) -> Answer:
+        """What `step`, `q` and `predict` give, from one pass."""
         is_recurrent = isinstance(self.q_function.single, Recurrent)
         if is_recurrent and not isinstance(carry, Carry):
             usage = "`carry = policy.start(batch_size)`, then `carry, actions = policy.step(carry, observations)`"
             raise InputError(f"this policy has memory, so it needs a carry. Use {usage}.")
         obs = self._observations(observations)
-        rows = len(jax.tree.leaves(obs)[0])
+        rows = jax.tree.leaves(obs)[0].shape[0]
         rewards, resets = _for_each_row("reward", reward, rows, jnp.float32), _for_each_row("reset", reset, rows, bool)
         if is_recurrent:
             self._check(carry, resets, has_reward=reward is not None)
-        return self._forward(self.weights, carry if is_recurrent else (), obs, rewards, resets)
+        forward = self._forward if isinstance(rows, int) else self._row_by_row
+        return forward(self.weights, carry if is_recurrent else (), obs, rewards, resets)
 
     def _check(self, carry: Carry, resets: jax.Array, has_reward: bool) -> None:
         assert isinstance(self.q_function.single, Recurrent)
-        if len(carry.action) != len(resets):
-            raise InputError(f"the carry is for {len(carry.action)} rows, and there are {len(resets)} observations.")
+        (held,), (rows,) = carry.action.shape, resets.shape
+        if held != rows:
+            raise InputError(f"the carry is for {held} rows, and there are {rows} observations.")
         if self.q_function.single.core.sees_reward and not has_reward:
             is_first = resets | (carry.action == NO_ACTION)
             if isinstance(is_first, jax.core.Tracer) or not is_first.all():
@@ -134,14 +146,37 @@ class Policy:
         return jax.jit(lambda rows: self.q_function.start(rows), static_argnums=0)
 
     @functools.cached_property
+    def _features(self) -> Any:
+        return jax.jit(lambda weights, obs: self.q_function.features(weights, obs))
+
+    @functools.cached_property
     def _forward(self) -> Any:
-        def forward(weights: Weights, carry: PyTree, obs: PyTree, reward: jax.Array, reset: jax.Array) -> Any:
+        def forward(weights: Weights, carry: PyTree, obs: PyTree, reward: jax.Array, reset: jax.Array) -> Answer:
             if carry:
                 carry = self.q_function.after(carry, carry.action, reward, reset)
             carry, values = self.q_function.step(weights, carry, obs)
-            return self.q_function.after(carry, values.greedy(), jnp.zeros_like(reward), jnp.zeros_like(reset)), values
+            best, q = values.greedy(), values.q / self.q_function.scale
+            return Answer(
+                self.q_function.after(carry, best, jnp.zeros_like(reward), jnp.zeros_like(reset)),
+                self.q_function.spec.decode(best),
+                q if values.mask is None else jnp.where(values.mask, q, -jnp.inf),
+                values,
+            )
 
         return jax.jit(forward)
+
+    def _row_by_row(self, weights: Weights, *arguments: PyTree) -> Answer:
+        """For the free batch size of `jax.export`. A network may take `len` of its input, which needs a number."""
+
+        def one(*row: PyTree) -> Answer:
+            return self._forward(weights, *jax.tree.map(lambda x: x[None], row))
+
+        each = jax.vmap(one)(*arguments)
+        shared = {name: getattr(each.prediction, name) for name in _SHARED}
+        absent: Any = dict.fromkeys(_SHARED)
+        by_row = each._replace(prediction=each.prediction._replace(**absent))
+        answer = jax.tree.map(lambda x: x[:, 0], by_row)
+        return answer._replace(prediction=answer.prediction._replace(**jax.tree.map(lambda x: x[0], shared)))
 
     def _observations(self, observations: PyTree) -> PyTree:
         spec = self.q_function.spec
@@ -157,44 +192,3 @@ class Policy:
         if hasattr(obs, "_fields") and paths_of(given) == paths_of(structure):
             obs = jax.tree.unflatten(given, jax.tree.leaves(obs))
         return obs
-
-
-class Probe(NamedTuple):
-    """What a policy answered when it was saved. Unlike a hash of code, it outlives upgrades and harmless edits."""
-
-    observations: list[np.ndarray]  # each leaf, [rows, ...]
-    q: np.ndarray  # [rows, A]
-    platform: str
-
-    def agrees_with(self, q: Any) -> bool:
-        """Another kind of device rounds differently, most of all in bfloat16."""
-        tolerance = 1e-4 if self.platform == jax.default_backend() else 3e-2
-        scale = np.abs(np.nan_to_num(self.q)).max()
-        return np.shape(q) == self.q.shape and np.allclose(q, self.q, rtol=0, atol=tolerance * scale, equal_nan=True)
-
-
-def probe_observations(spec: Spec, weights: Weights) -> list[np.ndarray]:
-    """Random leaves, spread as those seen in training where that is known."""
-    rng, arrays = np.random.default_rng(0), []
-    for i, leaf in enumerate(spec.leaves):
-        shape = (_PROBE_ROWS, *leaf.shape)
-        x: Any
-        if not leaf.categories and (moments := weights.stats.get(str(i))):
-            x = moments.mean + np.sqrt(moments.variance) * rng.normal(size=shape)
-        elif leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"):
-            x = leaf.start + rng.integers(
-                leaf.categories or leaf.top or (2 if leaf.dtype == "bool" else 256), size=shape
-            )
-        else:
-            x = rng.normal(size=shape)
-        arrays.append(np.nan_to_num(x).astype(leaf.dtype))
-    return arrays
-
-
-def probe_values(q_function: QFunction, spec: Spec, weights: Weights, leaves: list[Any]) -> jax.Array:
-    """With a core, on a second sight of the observations, so that its memory takes part."""
-    obs, ones = spec.structure.unflatten(leaves), jnp.ones(len(leaves[0]))
-    with jax.default_matmul_precision("highest"):
-        if carry := q_function.start(len(ones)):
-            carry = q_function.after(q_function.step(weights, carry, obs)[0], 0 * ones, ones, ones == 0)
-        return q_function.step(weights, carry, obs)[1].q

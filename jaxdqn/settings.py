@@ -18,6 +18,7 @@ import pydantic
 from pydantic import Field
 
 from jaxdqn import literals
+from jaxdqn.dotted import flatten, nest
 from jaxdqn.errors import InputError, bad_value, suggest, under
 from jaxdqn.naming import is_unnamed, lookup, name_of
 
@@ -25,9 +26,6 @@ TRACED = "traced"
 STATIC = "static"
 EXACT = "exact"
 """Marks a table whose values go to the user's code, and so must be stored with their types. See `literals`."""
-
-MAX_DEPTH = 32
-"""How deeply tables, lists and dotted keys may nest."""
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Steps = Annotated[int, Field(ge=1, le=2**60)]
@@ -318,44 +316,6 @@ def _build(family: type[Part], value: Any, current: Any, may_be_auto: bool) -> A
         return cls(**nest(changes, current.changes))
     kept = {name: value for name, value in current.given().items() if name in fields(cls)}
     return cls(**nest(changes, kept))
-
-
-def nest(changes: Mapping[str, Any], base: Mapping[str, Any] | None = None, within: str = "") -> dict[str, Any]:
-    """Turns dotted keys into nested tables, laid over `base`. A table given as an option keeps its keys as they are."""
-    nested = dict(base or {})
-    for path in sorted(changes, key=lambda path: str(path).count(".")):
-        name, _, rest = str(path).partition(".")
-        value = {rest: changes[path]} if rest else changes[path]
-        if isinstance(value, Mapping) and (rest or within != "options"):
-            old = nested.get(name, {})
-            value = nest(value, old if isinstance(old, Mapping) else {"kind": old}, name)
-        nested[name] = value
-    return nested
-
-
-def check_depth(value: Any, depth: int = 0) -> None:
-    """Refuses nesting that would exhaust the stack."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"tables, lists or dotted keys are nested more than {MAX_DEPTH} deep.")
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            check_depth(item, depth + 1 + str(key).count("."))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            check_depth(item, depth + 1)
-
-
-def is_under(key: str, prefixes: Iterable[str]) -> bool:
-    """Whether the dotted `key` is one of `prefixes`, or lies under one."""
-    return f"{key}.".startswith(tuple(f"{prefix}." for prefix in prefixes))
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns nested tables into dotted keys."""
-    flat = {}
-    for name, value in table.items():
-        flat.update(flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value})
-    return flat
 
 
 def to_table(value: Any, only_given: bool = False, exact: bool = True) -> Any:

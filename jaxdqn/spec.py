@@ -42,10 +42,15 @@ class Leaf(NamedTuple):
 
     def arrange(self, x: jax.Array) -> jax.Array:
         """[B, *shape], from the entries [B, ...] in the order that the environment gives them."""
-        x = x.astype(self.dtype)
+        x, rows = x.astype(self.dtype), x.shape[0]
         if self.trailing:
-            x = jnp.moveaxis(x.reshape(len(x), -1, *self.shape[:2], self.trailing), 1, 3)
-        return x.reshape(len(x), *self.shape)
+            x = jnp.moveaxis(x.reshape(rows, -1, *self.shape[:2], self.trailing), 1, 3)
+        return x.reshape(rows, *self.shape)
+
+
+def as_given(x: Any) -> Leaf:
+    """The shape and the 32-bit type of an array, or of a space of arrays."""
+    return Leaf(tuple(x.shape), np.dtype(x.dtype).name.replace("64", "32"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Spec:
     bounds: tuple[tuple[float, float], ...] = ()  # declared (low, high) of each entry, if a frame is one vector
     actions: Actions | None = None  # how the environment takes them, unless as the index itself
     on_host: bool = False  # whether it runs outside the compiled loop, where its steps cost more
+    given: tuple[Leaf, ...] = dataclasses.field(default=(), compare=False)  # the shapes and types before any encoding
 
     @property
     def frame_leaves(self) -> tuple[Leaf, ...]:

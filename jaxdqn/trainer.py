@@ -1,6 +1,7 @@
 """The fused loop: act, step, store, learn. Everything here is pure."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,15 +11,17 @@ from jaxdqn import loops
 from jaxdqn.agents import DQN, Agent
 from jaxdqn.agents.state import AgentState
 from jaxdqn.envs import Env
-from jaxdqn.errors import bad_value, under
+from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.evaluation import Episodes, Evaluation, Rounds, evaluate
+from jaxdqn.naming import lookup
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.policy import Policy
 from jaxdqn.precision import in_32_bits, narrowed
 from jaxdqn.settings import AUTOMATIC, Automatic, Part, Steps, in_steps
 from jaxdqn.spec import Metrics, PyTree, Transition
 
 # Every key is folded from (seed, stream, clock), so no cadence of logging or saving changes what is learned.
-_WEIGHTS, _RESET, _ACT, _ENV, _LEARN, _EVAL = range(6)
+_WEIGHTS, _RESET, _ACT, _ENV, _LEARN, _EVAL, _MEASURE = range(7)
 
 
 class TrainState(NamedTuple):
@@ -210,3 +213,19 @@ class Loop:
         )
         play = functools.partial(evaluate, env, q_function, weights, max_steps=max_steps, is_outside=is_outside)
         return self.rounds.play(play, key, is_final)
+
+    @in_32_bits
+    def measure(self, state: TrainState, iteration: jax.Array) -> Metrics:
+        """What `eval.measure` gives after `iteration` iterations, as scalars under the names of their columns."""
+        settings = self.trainer.eval
+        if settings.measure is None:
+            return {}
+        with under("eval.measure"):
+            if not callable(function := lookup(settings.measure)):
+                raise bad_value("", settings.measure, "expected a function of `(policy, batch)`.")
+        key, tick = _key(state.seed, _MEASURE, iteration), iteration * self.agent.rollout_steps
+        batch = self.agent.sample(self.spec, state.agent, key, tick, settings.measure_size)
+        values = function(Policy(self.agent.q_function(self.spec), self.policy(state)), batch)
+        if not isinstance(values, Mapping):
+            raise InputError("must return a dictionary from names to numbers, such as {'rank': rank}.", "eval.measure")
+        return {f"eval/{name}": jnp.asarray(x, jnp.float32).mean() for name, x in values.items()}

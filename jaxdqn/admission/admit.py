@@ -8,12 +8,13 @@ from typing import Any
 from jaxdqn.admission.code import check_code
 from jaxdqn.admission.origins import check_origins
 from jaxdqn.admission.reconcile import Mismatch, chosen_keys, former_defaults, kept_defaults, rebuild, register
+from jaxdqn.dotted import flatten
 from jaxdqn.errors import InputError
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
 from jaxdqn.request.request import Request, Run
 from jaxdqn.runtime.program import Program, signature
-from jaxdqn.settings import flatten, to_table
+from jaxdqn.settings import to_table
 from jaxdqn.store import migrations
 from jaxdqn.store.directory import peek
 from jaxdqn.store.manifest import Manifest, parse_manifest

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from jaxdqn.dotted import flatten, is_under, nest
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import FREE_KEYS
 from jaxdqn.request.sweep import to_sweep
-from jaxdqn.settings import Auto, Part, flatten, is_under, nest, to_table
+from jaxdqn.settings import Auto, Part, to_table
 from jaxdqn.store.manifest import Manifest
 
 _ABSENT = "<absent>"

@@ -8,16 +8,17 @@ from typing import Any
 import jax
 
 from jaxdqn.admission.reconcile import Mismatch
+from jaxdqn.dotted import flatten
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.naming import is_reference
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
 from jaxdqn.runtime import fingerprint
 from jaxdqn.runtime.program import Program
-from jaxdqn.settings import flatten, to_table
+from jaxdqn.settings import to_table
 from jaxdqn.store import migrations, policies
 from jaxdqn.store.manifest import NAME, Manifest, read_manifest
-from jaxdqn.store.policies import SavedPolicy
+from jaxdqn.store.policy_file import SavedPolicy
 
 _HARMLESS = (
     "init_std",

@@ -3,14 +3,16 @@
 import json
 from typing import Any, NamedTuple
 
+from jaxdqn.dotted import flatten, is_under
 from jaxdqn.errors import InputError, bad_value
 from jaxdqn.naming import UNNAMED
+from jaxdqn.networks import recipes
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import deciding, digest
 from jaxdqn.request.request import Request, Run
 from jaxdqn.request.sweep import Point, point_table
 from jaxdqn.runtime import fingerprint
-from jaxdqn.settings import flatten, is_under, to_table
+from jaxdqn.settings import to_table
 from jaxdqn.store import migrations
 from jaxdqn.store.manifest import Manifest, StoredPoint, StoredRun
 from jaxdqn.store.text import label
@@ -157,8 +159,13 @@ def _check_stored(
             continue
         identity = identity if identity in wanted else _recheck(base, request, stored, manifest, ignore)
         described = _describe(stored.point, stored.values, request.keys)
-        kept = {"code": stored.code, "is_exact": stored.is_exact, "identity": identity}
+        kept = {"code": stored.code, "is_exact": stored.is_exact, "recipes": stored.recipes, "identity": identity}
         manifest.settings[index] = described.model_copy(update=kept)
+
+
+def _recipes(settings: Experiment) -> dict[str, Any]:
+    modules = {name: getattr(getattr(settings.agent, name), "module", None) for name in ("network", "core")}
+    return {f"agent.{name}.module": recipe for name, module in modules.items() if (recipe := recipes.write(module))}
 
 
 def _check_schedule(settings: Experiment) -> None:
@@ -198,6 +205,7 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
             indexes[identity] = len(manifest.settings)
             manifest.settings.append(new.stored)
         index = indexes[identity]
+        manifest.settings[index].recipes = _recipes(new.settings)
         for seed in request.seeds:
             if (index, seed) not in numbers:
                 numbers[index, seed] = len(manifest.runs)

@@ -17,7 +17,7 @@ from jaxdqn.agents.metrics import averaged
 from jaxdqn.agents.optimizers import Optimizer
 from jaxdqn.agents.plasticity import Resets, dormant_share
 from jaxdqn.agents.state import NO_MEMBER, AgentState, Draws
-from jaxdqn.errors import bad_value, under
+from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.explorers import EpsilonGreedy, Explorer
 from jaxdqn.losses import Loss, default_loss
 from jaxdqn.networks import inputs, units
@@ -31,7 +31,7 @@ from jaxdqn.networks.recurrent import Recurrent
 from jaxdqn.networks.torsos import Network, default_network
 from jaxdqn.schedules import Linear, Schedule
 from jaxdqn.settings import AUTO, AUTOMATIC, Auto, Count, Fraction, OrAuto, Part, Positive, settle
-from jaxdqn.spec import Metrics, PyTree, Spec, Transition, shaped_reward
+from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition, shaped_reward
 
 # `split` and random bits count up from 0, so numbers this large cannot meet them, and each costs one hash.
 _NOISE, _MEMBERS, _FRESH_WEIGHTS = range(2**31, 2**31 + 3)
@@ -219,6 +219,10 @@ class Agent(Part):
     ) -> tuple[AgentState, Metrics]:
         """One iteration's learning, given the `updates` made so far. Metrics are scalars."""
         raise NotImplementedError
+
+    def sample(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, size: int) -> Batch:
+        """`size` of the transitions that it holds, all equally likely, for `eval.measure`."""
+        raise InputError("needs a batch, and this agent has no `sample` method to give one.", "eval.measure")
 
     def descend(
         self,

@@ -16,7 +16,7 @@ from jaxdqn.errors import bad_value, under
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.replay import Replay, Uniform
 from jaxdqn.settings import AUTOMATIC, Count, OrAuto, Positive
-from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, Metrics, PyTree, Spec, Transition
+from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, Batch, Metrics, PyTree, Spec, Transition
 from jaxdqn.targets import HardSync, Target
 
 
@@ -133,6 +133,10 @@ class DQN(Agent, kind="dqn"):
         count = self.updates_per_iteration
         state, sums = loops.summed(update, state, updates + 1 + jnp.arange(count), count)
         return state, {name: total / count for name, total in sums.items()}
+
+    def sample(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, size: int) -> Batch:
+        drawn = Uniform(capacity=self.replay.capacity).draw(spec, state.memory, key, tick, size)
+        return self.replay.read(spec, state.memory, *drawn, tick, self.n_step, self.gamma).batch
 
     def lesson(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array) -> Lesson:
         """Draws what one update learns from."""

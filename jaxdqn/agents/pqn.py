@@ -1,6 +1,7 @@
 """PQN (Gallici et al. 2025): Q(λ) on fresh rollouts, with no replay and no target network. T is their length."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -136,6 +137,13 @@ class PQN(Agent, kind="pqn"):
     def revalued(self, state: AgentState, factor: jax.Array) -> AgentState:
         return state._replace(memory=state.memory._replace(values=factor * state.memory.values))
 
+    def sample(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, size: int) -> Batch:
+        """Single steps of the last rollout."""
+        position = jax.random.randint(key, (size,), 0, self.rollout_steps * spec.num_envs)
+        step = jax.tree.map(lambda x: x[position], merge_leading(state.memory.steps))
+        discount = jnp.where(step.terminated, 0, self.gamma)
+        return Batch(step.obs, step.action, step.reward, discount, step.next_obs, jnp.ones(size), position)
+
     def next_values(self, spec: Spec, state: AgentState) -> jax.Array:
         """[T, N] max Q of each successor. Acting gave all but those of the last step and of time limits."""
         rollout, steps = state.memory, state.memory.steps
@@ -187,12 +195,11 @@ class PQN(Agent, kind="pqn"):
             state, _, metrics = self.study(spec, state, tick, lesson, opened)
             return state, metrics
 
+        def regrouped(change: Callable[[PyTree], PyTree], state: AgentState) -> AgentState:
+            online, optimizer = change((state.online, state.optimizer))
+            return state._replace(online=online, optimizer=optimizer)
+
         order = self._deal(spec, key)
         batches = _Minibatch(order, take(flat.action, order), take(targets.ravel(), order), jnp.arange(count))
-        learned, sums = loops.summed(
-            update, bundle.tie(AgentState(state.online, state.optimizer, None, None)), batches, count
-        )
-        learned = bundle.untie(learned)
-        return state._replace(online=learned.online, optimizer=learned.optimizer), {
-            name: total / count for name, total in sums.items()
-        }
+        state, sums = loops.summed(update, regrouped(bundle.tie, state), batches, count)
+        return regrouped(bundle.untie, state), {name: total / count for name, total in sums.items()}

@@ -9,16 +9,26 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from jaxdqn.analysis import stats
 from jaxdqn.analysis.results import Result
+from jaxdqn.dotted import flatten, is_under
 from jaxdqn.errors import InputError, suggest
 from jaxdqn.naming import UNNAMED
-from jaxdqn.settings import flatten, is_under
 from jaxdqn.store.manifest import StoredPoint
-from jaxdqn.store.text import label
+from jaxdqn.store.text import label, setting_names, shortened
 
-MAX_PAIRED = 8
-"""With more settings than this, only the best is compared with the others."""
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What a report shows of one setting on one environment, whether ours or a peer's."""
+
+    env: str
+    setting: str
+    scores: np.ndarray  # [seeds] final returns
+    steps: int | None
+    curve: pd.DataFrame | None = None  # [steps, seeds]
+    diverged: int = 0
+    unfinished: int = 0
+    is_peer: bool = False  # its curve, if it has one, is of returns
 
 
 @dataclasses.dataclass
@@ -73,15 +83,14 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
         for run in result.runs:
             members.setdefault((source, result.manifest.runs[run].setting), []).append(run)
     settings = [results[source].manifest.settings[index] for source, index in members]
-    rows = list(zip(members, settings, _env_names(settings), strict=True))
-    uses = Counter((source, setting.values["name"], env) for (source, _), setting, env in rows)
+    envs, sources = shortened(_env_names(settings)), [source for source, _ in members]
+    swept = [{key: x for key, x in setting.labels.items() if not is_under(key, _TASK)} for setting in settings]
+    given = [setting.values["name"] for setting in settings]
+    described = setting_names(list(zip(given, swept, strict=True)), among=list(zip(sources, envs, strict=True)))
     groups = []
-    for (source, index), setting, env in rows:
-        labels, given = setting.labels.items(), setting.values["name"]
-        swept = [f"{k.removeprefix('agent.')}={value}" for k, value in labels if k != "name" and not is_under(k, _TASK)]
-        swept = swept if not given else [given] if uses[source, given, env] == 1 else [given, *swept]
-        parts = [names[source], *swept] if len(results) > 1 or not swept else swept
-        groups.append(Group(" ".join(parts), env, results[source], members[source, index]))
+    for source, runs, env, name in zip(sources, members.values(), envs, described, strict=True):
+        name = f"{names[source]} {name}".rstrip() if len(results) > 1 or not name else name
+        groups.append(Group(name, env, results[source], runs))
     return groups
 
 
@@ -132,62 +141,11 @@ def curves(groups: Sequence[Group], metric: str) -> list[pd.DataFrame]:
     return [pd.DataFrame(array, table.index) for array, table in zip(arrays, tables, strict=True)]
 
 
-def score_table(groups: Sequence[Group]) -> pd.DataFrame:
-    rows = []
-    for group, scores in zip(groups, final_scores(groups), strict=True):
-        estimate = stats.pooled_iqm([scores]) if len(scores) else stats.Estimate(np.nan, np.nan, np.nan)
-        counts = {
-            "seeds": len(scores),
-            "diverged": group.diverged,
-            "unfinished": group.unfinished,
-        }
-        rows.append(
-            {"env": group.env, "setting": group.setting, "steps": group.steps, **counts, **_columns("iqm", estimate)}
-        )
-    return pd.DataFrame(rows)
-
-
-def _columns(name: str, estimate: stats.Estimate) -> dict[str, float]:
-    return dict(zip((name, "low", "high"), map(float, estimate), strict=True))
-
-
-def _by_setting(groups: Sequence[Group]) -> dict[str, dict[str, np.ndarray]]:
-    found: dict[str, dict[str, np.ndarray]] = {}
-    for group, scores in zip(groups, final_scores(groups), strict=True):
-        if len(scores):
-            found.setdefault(group.setting, {})[group.env] = scores
-    return found
-
-
-def _normalised(settings: dict[str, dict[str, np.ndarray]]) -> dict[str, list[np.ndarray]]:
-    """The settings that ran on every environment, with each one's runs scaled to span 0 to 1."""
-    envs = list(Counter(env for scores in settings.values() for env in scores))
-    pooled = {env: np.concatenate([scores[env] for scores in settings.values() if env in scores]) for env in envs}
-    return {
-        name: [(scores[env] - pooled[env].min()) / (np.ptp(pooled[env]) or 1) for env in envs]
-        for name, scores in settings.items()
-        if len(scores) == len(envs)
-    }
-
-
-def aggregate_table(groups: Sequence[Group]) -> pd.DataFrame:
-    """Empty unless there are several environments."""
-    complete = {name: strata for name, strata in _normalised(_by_setting(groups)).items() if len(strata) > 1}
-    return pd.DataFrame(
-        {"setting": name, **_columns("normalised_iqm", stats.pooled_iqm(s))} for name, s in complete.items()
-    )
-
-
-def pair_table(groups: Sequence[Group]) -> pd.DataFrame:
-    settings = _by_setting(groups)
-    rank = {name: float(stats.iqm(np.concatenate(strata))) for name, strata in _normalised(settings).items()}
-    names = sorted(settings, key=lambda name: -rank.get(name, -1))
-    rows = []
-    for index, first in enumerate(names if len(names) <= MAX_PAIRED else names[:1]):
-        for second in names[index + 1 :]:
-            if envs := [env for env in settings[first] if env in settings[second]]:
-                estimate = stats.probability_of_improvement(
-                    *([settings[name][env] for env in envs] for name in (first, second))
-                )
-                rows.append({"setting": first, "beats": second, **_columns("probability", estimate)})
-    return pd.DataFrame(rows)
+def entries_of(results: Sequence[Result], metric: str | None = None) -> list[Entry]:
+    """With curves, if a `metric` is given."""
+    groups = groups_of(results)
+    tables = curves(groups, metric) if metric else [None] * len(groups)
+    return [
+        Entry(group.env, group.setting, scores, group.steps, curve, group.diverged, group.unfinished)
+        for group, scores, curve in zip(groups, final_scores(groups), tables, strict=True)
+    ]

@@ -10,7 +10,9 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxdqn.analysis.policies import Overrides, open_policy
+from jaxdqn.analysis.objects import Overrides
+from jaxdqn.analysis.policies import open_policy
+from jaxdqn.dotted import flatten, is_under, nest
 from jaxdqn.envs import Env
 from jaxdqn.envs.catalog import prefix_of
 from jaxdqn.envs.render import picture, renderer
@@ -21,13 +23,14 @@ from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.naming import is_unnamed
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.policy import Policy
-from jaxdqn.settings import AUTOMATIC, flatten, is_under, nest
+from jaxdqn.settings import AUTOMATIC
 from jaxdqn.store import policies
 from jaxdqn.store.manifest import Manifest, read_manifest
+from jaxdqn.store.policies import At
 
 
 def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> Env:
-    stored, changes = manifest.settings[manifest.runs[run].setting].values["env"], nest(overrides or {}).get("env", {})
+    stored, changes = manifest.values(run)["env"], nest(overrides or {}).get("env", {})
     with under("env"):
         if (
             isinstance(changes.get("id"), str)
@@ -54,10 +57,7 @@ def _check(epsilon: float, overrides: Overrides, *eval_keys: str) -> None:
 def _play_episodes(
     env: Env, q_function: QFunction, settings: Evaluation, epsilon: float, weights: Weights, key: jax.Array
 ) -> Episodes:
-    envs, is_outside = (
-        env.build(FINAL_EPISODES if settings.episodes == AUTOMATIC else settings.episodes),
-        env.source().is_outside,
-    )
+    envs, is_outside = env.build(settings.episodes), env.source().is_outside
     return evaluate(envs, q_function, weights, key, settings.max_steps, epsilon, is_outside)
 
 
@@ -65,6 +65,7 @@ def score(
     directory: str | os.PathLike[str],
     runs: Sequence[int] | None = None,
     *,
+    at: At = "last",
     episodes: int | None = None,
     epsilon: float = 0.0,
     seed: int = 0,
@@ -73,32 +74,38 @@ def score(
 ) -> pd.DataFrame:
     """Plays saved policies without learning: one row for each of `runs`, or for each run that has a policy.
 
-    Each plays `episodes`, or else `eval.episodes` if `overrides` has it, or else 100.
+    Each plays `episodes`, or else `eval.episodes` if `overrides` has it, or else 100. They are not the episodes
+    of any evaluation in training, so they give a fair score to the policy `at="best"`.
     """
     _check(epsilon, overrides, "eval.episodes", "eval.max_steps")
     changes = nest(overrides or {}).get("eval", {})
-    changes = {"episodes": AUTOMATIC} | changes
-    changes |= {} if episodes is None else {"episodes": episodes}
-    manifest = read_manifest(directory)
-    runs = runs or [run for run, record in enumerate(manifest.runs) if record.status != "pending"]
+    episodes = changes.get("episodes", AUTOMATIC) if episodes is None else episodes
+    changes |= {"episodes": FINAL_EPISODES if episodes == AUTOMATIC else episodes}
+    path, manifest = Path(directory).expanduser(), read_manifest(directory)
+
+    def has_policy(run: int) -> bool:
+        return manifest.runs[run].status != "pending" or (at != "last" and bool(policies.Kept(path, run).steps()))
+
+    runs = runs or [run for run in range(len(manifest.runs)) if has_policy(run)]
     if not runs:
         raise InputError(f"{directory} has no saved policy yet.")
-    path, by_point = Path(directory).expanduser(), dict[int, list[int]]()
+    by_point: dict[int, list[int]] = {}
     for run in runs:
         by_point.setdefault(manifest.runs[manifest.check_number(run, path)].setting, []).append(run)
 
     rows = {}
     for point, own in by_point.items():  # one compilation for each, freed before the next
-        policy = open_policy(path, manifest, own[0], overrides, allow_code_change)
+        policy = open_policy(path, manifest, own[0], at, overrides, allow_code_change)
         env = _environment(manifest, own[0], overrides, policy)
         with under("eval"):
             settings = Evaluation().update(manifest.settings[point].values["eval"] | changes)
         player = jax.jit(functools.partial(_play_episodes, env, policy.q_function, settings, epsilon))
         for run in own:
             stored = manifest.runs[run]
-            weights = policies.load(path, manifest, run).weights
+            weights = policies.load(path, manifest, run, at).weights
             played = jax.device_get(player(weights, jax.random.fold_in(jax.random.key(seed), stored.seed)))
-            returns = played.returns * (np.nan if stored.status == "diverged" else 1)
+            is_finite = all(np.isfinite(x).all() for x in jax.tree.leaves(weights.params))
+            returns = played.returns * (1 if is_finite else np.nan)
             rows[run] = manifest.identity(run) | {
                 "status": stored.status,
                 "eval_return": returns.mean(),
@@ -113,6 +120,7 @@ def play(
     directory: str | os.PathLike[str],
     run: int = 0,
     *,
+    at: At = "last",
     out: str | os.PathLike[str] | None = None,
     epsilon: float = 0.0,
     seed: int = 0,
@@ -123,7 +131,7 @@ def play(
     """Writes a GIF of one episode, of at most `max_steps`. Returns its path and the episode's return."""
     _check(epsilon, overrides)
     manifest = read_manifest(directory)
-    policy = open_policy(Path(directory).expanduser(), manifest, run, overrides, allow_code_change)
+    policy = open_policy(Path(directory).expanduser(), manifest, run, at, overrides, allow_code_change)
     settings = _environment(manifest, run, overrides, policy)
     env = settings.build(1, filming=True)
 
@@ -153,7 +161,7 @@ def play(
     else:
         render = renderer(str(settings.id), env.spec)
         first, *rest = (render([np.asarray(x)[0] for x in jax.tree.leaves(obs)]) for obs in seen)
-    path = Path(out).expanduser() if out else Path(directory).expanduser() / "figures" / f"run-{run}.gif"
+    path = Path(out or Path(directory, "figures", f"{policies.file_name(run, at)}.gif")).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     moves_by_cells = any(x.is_image and x.shape[0] < 36 for x in env.spec.leaves) or prefix_of(settings.id) in (
         "craftax",

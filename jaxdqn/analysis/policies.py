@@ -14,72 +14,23 @@ import jax
 import numpy as np
 
 from jaxdqn.agents import DQN, Agent
+from jaxdqn.analysis.objects import Overrides, with_objects
+from jaxdqn.dotted import flatten, nest
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.naming import is_reference, is_unnamed, lookup
-from jaxdqn.networks.cores import Cell, Core
-from jaxdqn.networks.heads import Head
+from jaxdqn.networks.cores import Cell
 from jaxdqn.networks.qfunction import QFunction
-from jaxdqn.networks.torsos import Custom, Network
-from jaxdqn.policy import Policy, probe_values
-from jaxdqn.settings import Part, flatten, nest, to_table
+from jaxdqn.networks.torsos import Custom
+from jaxdqn.policy import Policy
+from jaxdqn.probes import probe_values
 from jaxdqn.store import policies
-from jaxdqn.store.manifest import Manifest, read_manifest
-from jaxdqn.store.policies import SavedPolicy
-
-Overrides = Mapping[str, Any] | None
-
-_DECIDING = ("agent.network", "agent.core", "agent.head")
-_FAMILIES: dict[str, type[Part]] = {
-    "agent.kind": Agent,
-    "agent.network.kind": Network,
-    "agent.core.kind": Core,
-    "agent.head.kind": Head,
-}
+from jaxdqn.store.manifest import Manifest, StoredPoint, read_manifest
+from jaxdqn.store.policies import At
+from jaxdqn.store.policy_file import SavedPolicy
 
 
-def _is_users(key: str, saved: Any) -> bool:
-    """Whether the saved value stands for code of the user's, which may have to be passed again."""
-    if key not in _FAMILIES:
-        return is_reference(saved)
-    registered = _FAMILIES[key].kinds.get(saved)
-    return registered is None or not registered.__module__.startswith("jaxdqn.")
-
-
-def _from_instance(key: str, part: Part, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The code that a part brings. Its other settings must be the saved ones, where they were given."""
-    code: dict[str, Any] = {f"{key}.kind": type(part)} if f"{key}.kind" in saved else {}
-    for name, value in vars(part).items():
-        inner = f"{key}.{name}"
-        if inner in _DECIDING and isinstance(value, Part) and name in part.given():
-            code |= _from_instance(inner, value, saved)
-        elif is_reference(saved.get(inner)):
-            code[inner] = value
-        elif inner in saved and name in part.given() and to_table(value) not in (saved[inner], "auto"):
-            raise InputError(f"was {saved[inner]!r} in training, and cannot be changed in a saved policy.", inner)
-    return code
-
-
-def _passed_again(overrides: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's objects, by the dotted key that each fills. Any other override of the agent is refused."""
-    code: dict[str, Any] = {}
-    for key, value in overrides.items():
-        places = [f"{key}.kind"] if isinstance(value, Part) else [f"{key}.module", f"{key}.kind", key]
-        holds_code = any(_is_users(k, v) for k, v in saved.items() if k.startswith(f"{key}."))
-        place = next((place for place in places if place in saved and _is_users(place, saved[place])), None)
-        if isinstance(value, Part) and holds_code:
-            code |= _from_instance(key.removesuffix(".kind"), value, saved)
-        elif place:
-            code[place] = value
-        else:
-            raise InputError(
-                "cannot be changed in a saved policy. Only your own network or agent can be passed again.", key
-            )
-    return code
-
-
-def _agent(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> Agent:
-    saved = flatten(table, "agent.")
-    settings = nest(saved | _passed_again(overrides, saved))["agent"]
+def _agent(table: Mapping[str, Any], point: StoredPoint, overrides: Mapping[str, Any]) -> Agent:
+    settings = with_objects({"agent": table}, point, overrides)["agent"]
     # An agent with a `q_function` of its own was saved whole, but a loss or the like that is not at hand is no matter.
     needed = {
         name: value
@@ -103,16 +54,16 @@ def _agent_class(kind: Any) -> type[Agent]:
     return cls
 
 
-def _rebuild(saved: SavedPolicy, overrides: Mapping[str, Any]) -> Agent:
+def _rebuild(saved: SavedPolicy, point: StoredPoint, overrides: Mapping[str, Any]) -> Agent:
     if saved.possible_agent:
         try:
-            return _agent(saved.possible_agent, overrides)
+            return _agent(saved.possible_agent, point, overrides)
         except InputError as error:
             if error.key != "agent" or "agent" in overrides:
                 raise
             name = saved.possible_agent["kind"]
             warnings.warn(f"{name} is not at hand. If it has its own q_function, pass it as 'agent'.", stacklevel=4)
-    return _agent(saved.agent, overrides)
+    return _agent(saved.agent, point, overrides)
 
 
 def _in_trained_form(agent: Agent, saved: SavedPolicy) -> Agent:
@@ -147,11 +98,13 @@ def _is_edited(saved: SavedPolicy, q_function: QFunction) -> bool:
     return False
 
 
-def open_policy(directory: Path, manifest: Manifest, run: int, overrides: Overrides, allow_code_change: bool) -> Policy:
+def open_policy(
+    directory: Path, manifest: Manifest, run: int, at: At, overrides: Overrides, allow_code_change: bool
+) -> Policy:
     """`overrides` outside `agent` are left to the caller."""
-    saved = policies.load(directory, manifest, run)
+    saved, point = policies.load(directory, manifest, run, at), manifest.settings[manifest.runs[run].setting]
     given = flatten({"agent": nest(overrides or {}).get("agent", {})})
-    q_function = _in_trained_form(_rebuild(saved, given), saved).q_function(saved.spec)
+    q_function = _in_trained_form(_rebuild(saved, point, given), saved).q_function(saved.spec)
     if not allow_code_change and _is_edited(saved, q_function):
         raise InputError(
             f"run {run} of {directory} was trained with different code: its network no longer gives the values that it "
@@ -161,11 +114,16 @@ def open_policy(directory: Path, manifest: Manifest, run: int, overrides: Overri
 
 
 def load_policy(
-    directory: str | os.PathLike[str], run: int = 0, overrides: Overrides = None, *, allow_code_change: bool = False
+    directory: str | os.PathLike[str],
+    run: int = 0,
+    overrides: Overrides = None,
+    *,
+    at: At = "last",
+    allow_code_change: bool = False,
 ) -> Policy:
-    """The final policy of a run.
+    """A run's policy: the last, or with `eval.keep` the one `at="best"` or at a step.
 
-    A network, core, head or agent named as `package.module:name` is imported. One that had no name must be passed
+    Your own network, core, head or agent is imported. One that cannot be, such as a class in a notebook, must be passed
     again, as in `overrides={"agent.network": MyNet()}`. It is refused unless it computes what it did in training.
     """
     for key in flatten(nest(overrides or {})):
@@ -173,4 +131,4 @@ def load_policy(
         if key.partition(".")[0] != "agent" and key != "env.id":
             raise InputError("has no effect on a saved policy.", key)
     path = Path(directory).expanduser()
-    return open_policy(path, read_manifest(path), run, overrides, allow_code_change)
+    return open_policy(path, read_manifest(path), run, at, overrides, allow_code_change)

@@ -1,47 +1,148 @@
-"""`jaxdqn.report`: tables and learning curves for one or more run directories."""
+"""`jaxdqn.report`: tables and figures for one or more run directories."""
 
 import dataclasses
+import numbers
 import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
-from jaxdqn.analysis import comparison
-from jaxdqn.analysis.plots import draw_curves
+from jaxdqn.analysis import plots, summaries
+from jaxdqn.analysis.arranging import Labels, arranged, envs_of, settings_of
+from jaxdqn.analysis.comparison import Entry, entries_of
+from jaxdqn.analysis.published import File, read_peers, read_reference
 from jaxdqn.analysis.results import Result, load_result
-from jaxdqn.errors import InputError
+from jaxdqn.analysis.typesetting import write_table
+from jaxdqn.errors import InputError, bad_value
+
+_INCHES = 1, 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    scores: pd.DataFrame  # for each environment and setting, the IQM of the final returns and its interval
-    pairs: pd.DataFrame  # the probability that one setting beats another
-    aggregate: pd.DataFrame  # for each setting, the normalised IQM over environments
+    """What `report` found, drew and wrote."""
+
+    scores: pd.DataFrame
+    """For each environment and setting, the IQM of the final returns and its interval."""
+    pairs: pd.DataFrame
+    """The probability that one setting beats another."""
+    aggregate: pd.DataFrame
+    """Each setting's normalised IQM, median, mean and optimality gap. It needs several environments, or a reference."""
+    plots: dict[str, Figure]
+    """Matplotlib's figures: "curves", and once a run has finished "profile" and "intervals"."""
     figures: list[Path]
+    """Each of them as a PNG and a PDF."""
+    tables: list[Path]
+    """Each table as CSV, Markdown and LaTeX."""
 
 
-def report(
-    *runs: Result | str | os.PathLike[str],
-    metric: str = "episode_return",
-    out: str | os.PathLike[str] | None = None,
-) -> Report:
-    """Compares results or run directories, and draws `metric` as `out`.png and `out`.pdf.
+def _sides(size: Any) -> tuple[float | None, ...]:
+    sides = () if size is None else tuple(size) if isinstance(size, Sequence | np.ndarray) else (size,)
+    if len(sides) > 2 or not all(isinstance(x, numbers.Real) and _INCHES[0] <= float(x) <= _INCHES[1] for x in sides):
+        raise bad_value(
+            "size", size, f"expected a width, or a width and a height, of {_INCHES[0]} to {_INCHES[1]} inches."
+        )
+    return sides
 
-    By default the figure goes in the first directory, named after the metric and the other directories.
-    """
-    if not runs:
-        raise InputError("give at least one run directory.")
-    loaded = (run if isinstance(run, Result) else load_result(run) for run in runs)
-    results = list({(result.path.resolve(), tuple(result.runs)): result for result in loaded}.values())
-    groups = comparison.groups_of(results)
+
+def _stem(results: Sequence[Result], metric: str, out: File | None) -> Path:
     name = re.sub(r"[^\w.-]+", "-", "-vs-".join([metric, *(result.path.resolve().name for result in results[1:])]))
     stem = Path(out).expanduser() if out else results[0].path / "figures"
     stem = stem / name[:120] if not out or stem.is_dir() else stem
-    figures = draw_curves(groups, metric, stem.with_suffix("") if stem.suffix in (".png", ".pdf") else stem)
-    return Report(
-        comparison.score_table(groups),
-        comparison.pair_table(groups),
-        comparison.aggregate_table(groups),
-        figures,
+    return stem.with_suffix("") if stem.suffix in (".png", ".pdf") else stem
+
+
+def _with_peers(ours: list[Entry], peers: File | Sequence[File]) -> list[Entry]:
+    """A peer whose name is taken gets its file's as well."""
+    entries = list(ours)
+    for file in dict.fromkeys([peers] if isinstance(peers, str | os.PathLike) else peers):
+        found = read_peers(file, envs_of(ours))
+        taken = {(entry.setting, entry.env) for entry in entries}
+        clashing = {entry.setting for entry in found if (entry.setting, entry.env) in taken} | {*settings_of(ours)}
+        entries += [
+            dataclasses.replace(x, setting=f"{x.setting} ({Path(file).stem})") if x.setting in clashing else x
+            for x in found
+        ]
+    return entries
+
+
+def _rankings(
+    canvas: plots.Canvas, strata: summaries.Strata, table: pd.DataFrame, is_scaled: bool
+) -> dict[str, Figure]:
+    """Plain returns on one environment have no optimum, and no median over environments."""
+    if table.empty:
+        return {}
+    shown = table.nlargest(plots.MOST_RANKED, "normalised_iqm").sort_index()
+    unit = "Normalised score" if is_scaled else "Final return"
+    estimates = ["normalised_iqm", "median", "mean", "optimality_gap"] if is_scaled else ["normalised_iqm", "mean"]
+    return {
+        "profile": plots.profile(canvas, {name: strata[name] for name in shown.setting}, unit),
+        "intervals": plots.intervals(canvas, shown, estimates, unit),
+    }
+
+
+def report(
+    *runs: Result | File,
+    metric: str = "episode_return",
+    out: File | None = None,
+    labels: Labels = (),
+    order: Sequence[str] = (),
+    size: float | tuple[float, float] | None = None,
+    smooth: int = 1,
+    reference: File | Mapping[str, tuple[float, float]] | None = None,
+    peers: File | Sequence[File] = (),
+) -> Report:
+    """Compares results or run directories, and writes the figures and the tables.
+
+    Args:
+        metric: The column of metrics.csv that the curves show.
+        out: The files' stem, or their folder. By default they go in the first directory's `figures/`.
+        labels: New names for settings and environments, `{old: new}`, or the settings' in order.
+        order: The settings and environments that come first.
+        size: Each figure's width in inches, or its width and height.
+        smooth: Average each run's curve over this many neighbouring rows. No table changes.
+        reference: A CSV file, or `{env: (low, high)}`, of the returns that count as 0 and 1.
+        peers: CSV files of other agents' results, to show beside these.
+    """
+    if not runs:
+        raise InputError("give at least one run directory.")
+    if not isinstance(smooth, numbers.Integral) or smooth < 0:
+        raise bad_value("smooth", smooth, "expected a number of rows, such as 5.")
+    sides = _sides(size)
+    loaded = (run if isinstance(run, Result) else load_result(run) for run in runs)
+    results = list({(result.path.resolve(), tuple(result.runs)): result for result in loaded}.values())
+    ours = entries_of(results, metric)
+    found = _with_peers(ours, peers)
+    scales = None if reference is None else read_reference(reference, envs_of(ours))
+    entries, envs = arranged(found, labels, order)
+    if scales and isinstance(labels, Mapping):
+        scales = {str(labels.get(env, env)): pair for env, pair in scales.items()}
+
+    is_scaled = bool(scales) or len(summaries.spans(entries)) > 1
+    strata = summaries.normalised(
+        entries, (scales or summaries.spans(entries)) if is_scaled else dict.fromkeys(envs, (0, 1))
     )
+    ranking = summaries.aggregate_table(strata)
+    tables = {
+        "scores": summaries.score_table(entries, scales),
+        "pairs": summaries.pair_table(entries, strata),
+        "aggregate": ranking if is_scaled else pd.DataFrame(),
+    }
+
+    stem, canvas = _stem(results, metric, out), plots.Canvas(settings_of(entries), *sides)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    drawn = [entry for entry in entries if metric.endswith("_return") or not entry.is_peer]
+    with plots.styled():
+        figures = {
+            "curves": plots.curves(canvas, drawn, envs, metric, smooth),
+            **_rankings(canvas, strata, ranking, is_scaled),
+        }
+        stems = {name: stem.with_name(f"{stem.name}-{name}") for name in (*figures, *tables)} | {"curves": stem}
+        pictures = [path for name, figure in figures.items() for path in plots.save(figure, stems[name])]
+    written = [path for name, table in tables.items() if not table.empty for path in write_table(table, stems[name])]
+    return Report(**tables, plots=figures, figures=pictures, tables=written)

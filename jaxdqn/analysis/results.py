@@ -22,7 +22,8 @@ class Result:
     @functools.cached_property
     def summary(self) -> pd.DataFrame:
         """One row for each run, as in summary.csv."""
-        return pd.DataFrame(map(self.manifest.summary, self.runs)).astype({"eval_return": float})
+        table = pd.DataFrame(map(self.manifest.summary, self.runs))
+        return table.astype({name: float for name in ("eval_return", "best_return") if name in table})
 
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:

@@ -39,6 +39,34 @@ def pooled_iqm(strata: Sequence[np.ndarray], resamples: int = 2000) -> Estimate:
     return _bootstrap(lambda *drawn: iqm(np.concatenate(drawn, axis=-1)), strata, resamples)
 
 
+AGGREGATES = ("iqm", "median", "mean", "optimality_gap")
+
+
+def aggregates(strata: Sequence[np.ndarray]) -> dict[str, Estimate]:
+    """Of normalised scores, with a stratum [seeds] for each environment.
+
+    The median and the mean are over the environments' means. The gap is how far a run falls short of 1, on average.
+    """
+
+    def all_four(*drawn: np.ndarray) -> np.ndarray:
+        means = [x.mean(axis=-1) for x in drawn]
+        gaps = [np.maximum(1 - x, 0).mean(axis=-1) for x in drawn]
+        pooled = iqm(np.concatenate(drawn, axis=-1))
+        return np.stack([pooled, np.median(means, axis=0), np.mean(means, axis=0), np.mean(gaps, axis=0)])
+
+    estimates = zip(*_bootstrap(all_four, strata, 2000), strict=True)
+    return {name: Estimate(*estimate) for name, estimate in zip(AGGREGATES, estimates, strict=True)}
+
+
+def profile(strata: Sequence[np.ndarray], thresholds: np.ndarray) -> Estimate:
+    """[thresholds] the share of runs that score above each, averaged over the environments."""
+
+    def shares(*drawn: np.ndarray) -> np.ndarray:
+        return np.mean([np.less.outer(thresholds, x).mean(axis=-1) for x in drawn], axis=0)
+
+    return _bootstrap(shares, strata, 500)
+
+
 def probability_of_improvement(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Estimate:
     """The chance that a run of `first` beats one of `second`, ties counting half, averaged over environments."""
     import scipy.stats  # it takes a second, which `jaxdqn train` would otherwise pay for its table

@@ -1,6 +1,7 @@
 """The one host loop: advance every wave by a chunk, log its rows, and save or stop when it is time."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxdqn.driver.policies import save_policy
+from jaxdqn.driver.callbacks import Callback, LoggedRow, groups_of, is_true
+from jaxdqn.driver.policies import drop_beaten, keep_evaluated, save_policy, score_best
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver, Status
 from jaxdqn.driver.signals import Signals
@@ -23,11 +24,8 @@ from jaxdqn.runtime.compiled import Executables
 from jaxdqn.runtime.plan import MAX_WAVES, Placement
 from jaxdqn.store.checkpoints import Checkpoint
 from jaxdqn.store.directory import Directory
-from jaxdqn.store.journal import SINCE, Row
+from jaxdqn.store.journal import Row
 from jaxdqn.store.manifest import Manifest, Outcome
-
-Callback = Callable[[list[Row]], Any]
-"""Gets the rows that were just added to metrics.csv. Returning True, and nothing else, stops training."""
 
 
 class _News(NamedTuple):
@@ -46,11 +44,6 @@ class Halt(NamedTuple):
     signal: int = 0
 
 
-def _is_true(answer: Any) -> bool:
-    """A callback may end in any call, and `file.write`, for one, returns a count."""
-    return isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array) and np.asarray(answer).tolist() is True
-
-
 @dataclasses.dataclass
 class Driver:
     path: Path
@@ -65,6 +58,9 @@ class Driver:
     error: BaseException | None = None  # what `halt.failed` stands for, in the process where it was raised
     _signals: Signals = dataclasses.field(default_factory=Signals)
     _results_due: float | None = None  # when the results not yet in the manifest's file should be written
+
+    def __post_init__(self) -> None:
+        self._groups = groups_of(self.manifest.settings)
 
     def train(self, rounds: list[list[Placement]]) -> None:
         executables = Executables(placement for placements in rounds for placement in placements)
@@ -105,6 +101,8 @@ class Driver:
         before = sum(wave.step * len(wave.runs) for wave in waves)
         chunks = [waves[0].advance()] if len(waves) == 1 else list(pool.map(Wave.advance, waves))
         steps = sum(wave.step * len(wave.runs) for wave in waves) - before
+        for wave in waves:
+            keep_evaluated(self.path, wave)
 
         news = [_News(*host) for host in cluster.gather(_News(chunks, save_is_due, self.saver.status()))]
         self.saver.settle([host.saving for host in news])
@@ -143,14 +141,14 @@ class Driver:
             return False
         rows.sort(key=lambda row: row["run"])
         self.directory.append(rows)
-        shown = [self.manifest.identity(row["run"]) | {k: v for k, v in row.items() if k != SINCE} for row in rows]
+        shown = [LoggedRow(row, self.manifest, self._groups) for row in rows] if self.callbacks else []
         answers = [self._call(callback, shown) for callback in self.callbacks]
-        return any(map(_is_true, answers))
+        return any(map(is_true, answers))
 
     def _save(self, wave: Wave) -> None:
         if self.directory:
             self.directory.sync()
-        self.saver.save(wave)
+        self.saver.save(wave, then=functools.partial(drop_beaten, self.path, wave.runs, wave.step))
         if wave.is_done or any(self.halt):
             self._conclude(wave)
 
@@ -168,6 +166,8 @@ class Driver:
         outcomes = {run: own for run, own in outcomes.items() if self._replaces(run.number, own, scored)}
         for run in outcomes:
             save_policy(self.path, run, wave.program, weights[run])
+        if scored:
+            score_best(self.path, self.manifest, wave, outcomes)
         for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):
             for number, outcome in host:
                 self.manifest.record(number, Outcome(**outcome))

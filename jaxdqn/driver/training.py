@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from jaxdqn.admission.admit import Admitted
-from jaxdqn.driver.driver import Callback, Driver
+from jaxdqn.driver.callbacks import Callback
+from jaxdqn.driver.driver import Driver
 from jaxdqn.driver.opening import Opened, opening
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver

@@ -20,6 +20,7 @@ from jaxdqn.runtime.executor import Executor
 from jaxdqn.runtime.plan import Placement
 from jaxdqn.runtime.program import TALLY, Carry, Program, Span, hyperparameters
 from jaxdqn.runtime.tally import COLLECTS, LEARNS
+from jaxdqn.spec import PyTree
 from jaxdqn.store.checkpoints import Checkpoint, read_runs
 from jaxdqn.store.journal import SINCE, Row
 from jaxdqn.store.manifest import Outcome
@@ -47,7 +48,8 @@ class Chunk(NamedTuple):
 
 def columns(program: Program) -> list[str]:
     leading = [name for name in _LEADING if name != "eval_episodes" or program.loop.rounds.budget]
-    return list(dict.fromkeys(["updates", *leading, *program.learned, *program.gauges, *map(column, program.played)]))
+    later = [*program.learned, *program.gauges, *map(column, program.played), *program.measured]
+    return list(dict.fromkeys(["updates", *leading, *later]))
 
 
 def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, Carry]:
@@ -64,6 +66,10 @@ def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]
 def _short(value: Any) -> float:
     """The shortest decimal that is the same float32."""
     return float(str(np.float32(value)))
+
+
+def _of_run(stacked: PyTree, slot: int) -> PyTree:
+    return jax.tree.map(lambda x: x[slot], stacked)
 
 
 def _scores(episodes: Episodes, is_finite: bool, count_varies: bool) -> Row:
@@ -192,12 +198,26 @@ class Wave:
 
     def _evaluate(self) -> list[Row]:
         if self._scores is None and self._executor:
-            played = self._executor.evaluate(self.iteration)
+            played, measures = self._executor.evaluate(self.iteration)
             self._scores = [
-                _scores(Episodes(*(x[slot] for x in played)), finite, bool(self.loop.rounds.budget))
+                _scores(_of_run(played, slot), finite, bool(self.loop.rounds.budget))
+                | {name: _short(x[slot]) for name, x in measures.items()}
                 for slot, finite in enumerate(self._finite)
             ]
         return self._scores or []
+
+    def evaluated(self) -> dict[Run, float]:
+        """The returns of this process's runs, if the last chunk ended with an evaluation."""
+        return {run: row["eval_return"] for run, row in zip(self.own, self._scores or [], strict=False)}
+
+    def retried(self, policies: Mapping[Run, Weights]) -> dict[Run, float]:
+        """The returns of earlier policies of some of this process's runs, on fresh episodes."""
+        if not (policies and self._executor):
+            return {}
+        filler = next(iter(policies.values()))
+        played = self._executor.retry([policies.get(run, filler) for run in self.own])
+        scores = {run: _scores(_of_run(played, slot), True, False) for slot, run in enumerate(self.own)}
+        return {run: scores[run]["eval_return"] for run in policies}
 
     def outcomes(self, scored: bool) -> dict[Run, Outcome]:
         """Of this process's runs, as they stand."""
@@ -213,7 +233,7 @@ class Wave:
 
     def policies(self) -> dict[Run, Weights]:
         stacked = self._executor.fetch(self.program.policy) if self._executor else None
-        return {run: jax.tree.map(lambda x, slot=slot: x[slot], stacked) for slot, run in enumerate(self.own)}
+        return {run: _of_run(stacked, slot) for slot, run in enumerate(self.own)}
 
     def snapshot(self) -> dict[str, np.ndarray]:
         """A copy of this process's runs, as a checkpoint holds them."""

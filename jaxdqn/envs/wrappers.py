@@ -81,7 +81,7 @@ class FrameStack(_Wrapper):
         super().__init__(env)
         self.frames = frames
         leaves = tuple(x._replace(shape=(*x.shape[:-1], x.shape[-1] * frames)) for x in env.spec.leaves)
-        self.spec = dataclasses.replace(env.spec, leaves=leaves, frame_stack=frames)
+        self.spec = dataclasses.replace(env.spec, leaves=leaves, frame_stack=frames, given=())
 
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         inner, obs = self.env.reset(key)

@@ -122,6 +122,12 @@ class QFunction:
             )
         return state
 
+    @in_32_bits
+    def features(self, weights: Weights, obs: PyTree) -> jax.Array:
+        """[B, F] the network's output for raw observations."""
+        x = inputs.scale(self.spec, weights.stats, obs)
+        return self._apply(weights, self._pass(weights.extent, "eval", None), self._features, x)[0]
+
     def activations(self, weights: Weights, obs: PyTree) -> list[jax.Array]:
         """[B, ..., units] of each of the network's layers. Of a Flax module of the user's, only the features."""
         x, forward = inputs.scale(self.spec, weights.stats, obs), self._pass(weights.extent, "eval", None)

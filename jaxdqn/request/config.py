@@ -7,9 +7,9 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from jaxdqn.dotted import MAX_DEPTH
 from jaxdqn.errors import InputError, suggest
 from jaxdqn.request.presets import presets
-from jaxdqn.settings import MAX_DEPTH
 
 MAX_BYTES = 32_000_000
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxdqn.settings import flatten, is_under
+from jaxdqn.dotted import flatten, is_under
 
 FREE_KEYS = ("checkpoint", "memory_gb", "env.workers")
 """Settings that change no result, and so may differ from one start of an experiment to the next."""

@@ -9,13 +9,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxdqn.dotted import check_depth, flatten, is_under
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.naming import is_unnamed, lookup
 from jaxdqn.request.config import read_config
 from jaxdqn.request.experiment import Experiment, experiment_class
 from jaxdqn.request.identity import FREE_KEYS
 from jaxdqn.request.sweep import MAX_RUNS, Point, Sweep, expand
-from jaxdqn.settings import check_depth, flatten, is_under, to_table
+from jaxdqn.settings import to_table
 from jaxdqn.trainer import Trainer
 
 Config = Trainer | str | os.PathLike[str]
@@ -57,7 +58,7 @@ def _seeds(seeds: Any) -> list[int]:
     return list(dict.fromkeys(map(int, listed)))
 
 
-def _base(table: Mapping[str, Any]) -> Experiment:
+def experiment_of(table: Mapping[str, Any]) -> Experiment:
     named = table.get("trainer", Trainer)
     if is_unnamed(named):
         raise bad_value("trainer", named, "had no importable name. Run its script, or give 'package.module:name'.")
@@ -86,7 +87,8 @@ def make_request(
 
     changes = dict(overrides)
     listed = changes.pop("seeds", table.get("seeds", 1))
-    base = _base({**vars(config), "trainer": type(config)} if isinstance(config, Trainer) else table).update(changes)
+    settings = {**vars(config), "trainer": type(config)} if isinstance(config, Trainer) else table
+    base = experiment_of(settings).update(changes)
     chosen = _seeds(listed if seeds is None else seeds)
     points = expand(table.get("sweep"), sweep, {*changes, *flatten(changes)})
     if any("steps" not in table | changes | point for point in points):

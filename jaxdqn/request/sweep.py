@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxdqn import literals
+from jaxdqn.dotted import flatten, is_under
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.settings import Part, flatten, is_under, to_table
+from jaxdqn.settings import Part, to_table
 
 MAX_RUNS = 100_000
 

@@ -16,7 +16,7 @@ import numpy as np
 from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.runtime.compiled import Compiled
-from jaxdqn.runtime.program import Arrays, Carry, Reading, Span, span_table
+from jaxdqn.runtime.program import Arrays, Carry, Evaluated, Reading, Span, span_table
 from jaxdqn.spec import PyTree
 
 
@@ -84,9 +84,19 @@ class Executor:
 
         return self._to_host(self._each(work))
 
-    def evaluate(self, iteration: int) -> Episodes:
+    def evaluate(self, iteration: int) -> Evaluated:
         evaluate = self.compiled["evaluate"]
         return self._to_host(self._each(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration))))
+
+    def retry(self, policies: Sequence[Weights]) -> Episodes:
+        """A final evaluation of other weights than the runs have, on fresh episodes."""
+        program, evaluate = self.compiled.program, self.compiled["evaluate"]
+
+        def work(stack: _Stack) -> Episodes:
+            state = program.for_retrial(stack.carry, self.compiled.place(policies[stack.runs]))
+            return evaluate(stack.hyper, state, np.int32(program.loop.iterations)).episodes
+
+        return self._to_host(self._each(work))
 
     def fetch(self, select: Callable[[Carry], PyTree]) -> PyTree:
         """A copy of what `select` takes from the carries."""

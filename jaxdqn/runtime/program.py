@@ -18,7 +18,7 @@ from jaxdqn.envs.wrappers import inner_state
 from jaxdqn.errors import InputError
 from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.policy import probe_values
+from jaxdqn.probes import probe_values
 from jaxdqn.replay.storage import overwrite
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
@@ -61,6 +61,11 @@ class Reading(NamedTuple):
     finite: Any  # [] whether all the parameters are, at the end
 
 
+class Evaluated(NamedTuple):
+    episodes: Episodes
+    measures: Metrics
+
+
 def hyperparameters(settings: Experiment) -> Arrays:
     """The traced settings."""
     return [np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))) for x in jax.tree.leaves(settings)]
@@ -69,6 +74,11 @@ def hyperparameters(settings: Experiment) -> Arrays:
 def signature(settings: Experiment) -> Any:
     """Settings with the same signature share a program."""
     return jax.tree.structure(settings.replace(name="")), *((x.dtype, x.shape) for x in hyperparameters(settings))
+
+
+def array_names(tree: PyTree) -> list[str]:
+    """What a checkpoint calls each leaf."""
+    return [jax.tree_util.keystr(path, simple=True, separator="-") for path, _ in jax.tree.leaves_with_path(tree)]
 
 
 def _is_key(x: Any) -> bool:
@@ -117,15 +127,17 @@ class Program:
         self.learn = _Traced(functools.partial(self._phase, learn), *arguments)
         self.jaxprs = [self._start.jaxpr, self.collect.jaxpr, self.learn.jaxpr]
         if self._overrides("evaluate"):
-            self.jaxprs.append(_Traced(self.evaluate, *arguments).jaxpr)
+            self.jaxprs.append(_Traced(self._play, *arguments).jaxpr)
+        self._measure = _Traced(self._measures, *arguments)
+        self.measured = list(self._measure.result)
+        self.jaxprs += [self._measure.jaxpr] if self.measured else []
 
         self.played = list(self.collect.result[1])
         self.learned = [name for name in self.learn.result[1] if name not in self.played]
         self.tallied = [*self.played, COLLECTS, *self.learned, LEARNS]
         self.gauges = list(jax.eval_shape(lambda: self.loop.agent.gauges(self.loop.spec, jnp.int32(0))))
         self.carry = Carry(self._start.result, jax.eval_shape(lambda: Tally.empty(len(self.tallied))))
-        paths = [path for path, _ in jax.tree.leaves_with_path(self.typed_state)]
-        self._names = [*(jax.tree_util.keystr(path, simple=True, separator="-") for path in paths), *TALLY]
+        self._names = [*array_names(self.typed_state), *TALLY]
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self.settings), method) is not getattr(Trainer, method)
@@ -142,10 +154,10 @@ class Program:
     def _phase(
         self, method: Callable[..., Any], hyper: Arrays, state: Arrays, iteration: Any
     ) -> tuple[Arrays, Metrics]:
-        following, metrics = method(self._bind(hyper), self._typed(state), iteration)
+        following, metrics = method(self._bind(hyper), self.typed(state), iteration)
         return _plain(following), metrics
 
-    def _typed(self, state: Arrays) -> TrainState:
+    def typed(self, state: Arrays) -> TrainState:
         likes, structure = jax.tree.flatten(self.typed_state)
         pairs = zip(state, likes, strict=True)
         leaves = [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
@@ -156,6 +168,14 @@ class Program:
 
     def policy(self, carry: Carry) -> Weights:
         return self.loop.policy(self._view(carry))
+
+    def for_retrial(self, carry: Carry, policy: Weights) -> Arrays:
+        """A state whose evaluation plays `policy`, on episodes that no evaluation in training has played."""
+        state = self._view(carry)
+        agent = state.agent._replace(online=policy)
+        if self.settings.eval.network == "target":
+            agent = agent._replace(target=policy.params, target_state=policy.state)
+        return jax.tree.leaves(state._replace(seed=~state.seed, agent=agent))
 
     def env_state(self, carry: Carry) -> PyTree:
         """As the `source` made it, without our wrappers' own."""
@@ -176,7 +196,7 @@ class Program:
         return Carry(self._start(hyper, seed, weights), Tally.empty(len(self.tallied)))
 
     def restart(self, hyper: Arrays, carry: Carry, iteration: jax.Array) -> Carry:
-        state = self._bind(hyper).restart(self._typed(carry.state), iteration)
+        state = self._bind(hyper).restart(self.typed(carry.state), iteration)
         return carry._replace(state=_plain(state))
 
     def iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: Carry) -> Carry:
@@ -220,8 +240,14 @@ class Program:
         params = jax.tree.leaves(self._view(carry).agent.online.params)
         return carry, Reading(sums, gauges, finite=jnp.isfinite(jnp.concatenate([x.ravel() for x in params])).all())
 
-    def evaluate(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Episodes:
-        loop, typed = self._bind(hyper), self._typed(state)
+    def evaluate(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Evaluated:
+        return Evaluated(self._play(hyper, state, iteration), self._measure(hyper, state, iteration))
+
+    def _measures(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Metrics:
+        return self._bind(hyper).measure(self.typed(state), iteration)
+
+    def _play(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Episodes:
+        loop, typed = self._bind(hyper), self.typed(state)
         key = loop.evaluation_key(typed.seed, iteration)
         if self._overrides("evaluate"):
             return loop.trainer.evaluate(typed, key)

@@ -56,7 +56,7 @@ class _EveryHostWrites(ocp.type_handlers.NumpyHandler):
 
 
 @contextmanager
-def _reading(folder: Path, names: Sequence[str]) -> Iterator[dict[str, ts.TensorStore]]:
+def reading(folder: Path, names: Sequence[str]) -> Iterator[dict[str, ts.TensorStore]]:
     with ExitStack() as links:
         stores = [_open_store(links.enter_context(_plainly_named(path))) for path in migrations.array_stores(folder)]
         if not stores:
@@ -76,7 +76,7 @@ def _merged(stores: Sequence[ts.KvStore]) -> ts.KvStore:
 
 
 def _check_readable(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    with _reading(folder, list(arrays)) as stored:
+    with reading(folder, list(arrays)) as stored:
         for name, x in arrays.items():
             # In blocks along the longest axis, so that replay is never in memory a third time.
             axis = int(np.argmax(x.shape))
@@ -104,6 +104,6 @@ def write(folder: Path, arrays: Mapping[str, np.ndarray], host: int) -> None:
 
 def read(folder: Path, names: Sequence[str], rows: slice) -> dict[str, np.ndarray]:
     """`rows` of the leading axis of each array."""
-    with _reading(folder, names) as stored:
-        reading = {name: array[rows].read() for name, array in stored.items()}
-        return {name: array.result() for name, array in reading.items()}
+    with reading(folder, names) as stored:
+        reads = {name: array[rows].read() for name, array in stored.items()}
+        return {name: array.result() for name, array in reads.items()}

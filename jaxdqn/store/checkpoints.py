@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,14 @@ def read_runs(directory: Path, checkpoint: Checkpoint, runs: Collection[int]) ->
     return found
 
 
+@contextlib.contextmanager
+def opened(directory: Path, checkpoint: Checkpoint, run: int) -> Iterator[dict[str, Any]]:
+    """A run's arrays by today's names, as TensorStores, which read only what is asked of them."""
+    share = next(share for share in checkpoint.shares if run in share.runs)
+    with arrays.reading(root_of(directory) / checkpoint.folder / share.name, list(checkpoint.arrays)) as stored:
+        yield {migrations.array_name(name): array[share.runs.index(run)] for name, array in stored.items()}
+
+
 class Catalog:
     """The checkpoints of a directory whose lock is held. It changes no folder that jaxdqn did not write."""
 
@@ -113,7 +121,7 @@ class Catalog:
         for run in checkpoint.runs:
             self._of_run[run].remove(checkpoint)
 
-    def _is_sound(self, checkpoint: Checkpoint) -> bool:
+    def is_sound(self, checkpoint: Checkpoint) -> bool:
         paths = [self.root / checkpoint.folder / share.name for share in checkpoint.shares]
         return all(
             share.checksums.items() <= _checksums(path).items() and migrations.array_stores(path)
@@ -132,21 +140,29 @@ class Catalog:
             return Checkpoint.model_validate(migrations.index(index, name))
         return None
 
-    def survey(self, runs: Sequence[int]) -> dict[int, Checkpoint]:
-        """The newest sound checkpoint of each of `runs` that has one. Nothing is written."""
+    def _read_indexes(self) -> None:
         contents = set()
-        for name in sorted((name for name in self._names if runs and re.fullmatch("[0-9]{6,}", name)), key=int):
+        for name in sorted((name for name in self._names if re.fullmatch("[0-9]{6,}", name)), key=int):
             checkpoint = self._read_index(name)
             # A copy has the original's name in its index or, in format 1, the very same files.
             if checkpoint and checkpoint.folder == name and (content := repr(checkpoint.shares)) not in contents:
                 contents.add(content)
                 self._remember(checkpoint)
 
+    def of_run(self, run: int) -> list[Checkpoint]:
+        """Oldest first, for a reader, who needs no lock. They are not yet known to be sound."""
+        self._read_indexes()
+        return self._of_run.get(run, [])
+
+    def survey(self, runs: Sequence[int]) -> dict[int, Checkpoint]:
+        """The newest sound checkpoint of each of `runs` that has one. Nothing is written."""
+        if runs:
+            self._read_indexes()
         newest, sound = {}, set()
         for run in runs:
             while run not in newest and self._of_run.get(run):
                 checkpoint = self._of_run[run][-1]
-                if checkpoint.folder in sound or self._is_sound(checkpoint):
+                if checkpoint.folder in sound or self.is_sound(checkpoint):
                     sound.add(checkpoint.folder)
                     newest[run] = checkpoint
                 else:

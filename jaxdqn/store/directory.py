@@ -68,10 +68,7 @@ class Directory:
         """The runs that had only metrics.csv for a record, and whose result it has no rows up to."""
 
         def is_cut(run: int, rows: list[Row]) -> bool:
-            step, values = (
-                self.manifest.runs[run].step or 0,
-                self.manifest.settings[self.manifest.runs[run].setting].values,
-            )
+            step, values = self.manifest.runs[run].step or 0, self.manifest.values(run)
             is_logged = self.manifest.runs[run].scores or step >= values["log"]["every_steps"]
             return bool(is_logged) and not (rows and rows[-1]["step"] > step - values["log"]["every_steps"])
 
@@ -85,7 +82,7 @@ class Directory:
             yield
 
     def begin(self, config: Mapping[str, Any], columns: Iterable[str], going_on: Mapping[int, int]) -> None:
-        """Records a start. Each run in `going_on` keeps its rows up to the step given there."""
+        """Records a start. Each run in `going_on` keeps its rows, and its policies, up to the step given there."""
         manifest = self.manifest
         with self._writing():
             if not (self.path / NAME).exists():
@@ -98,6 +95,9 @@ class Directory:
                 journal_path(self.path, self._journal).write_bytes(b"")
             for run, step in going_on.items():
                 manifest.runs[run].journals = manifest.runs[run].journals | {self._journal: step}
+                if manifest.values(run)["eval"]["keep"] != "last":
+                    kept = policies.Kept(self.path, run)
+                    kept.discard(later for later in kept.steps() if later > step)
             if not self._first:
                 manifest.table = TableStamp()
             self.write_results()

@@ -28,6 +28,7 @@ class StoredPoint(_Model):
     code: str = ""  # its entry in the manifest's `code`
     identity: str = ""  # a digest of what it resolves to, under the request that `Manifest.checked` stands for
     is_exact: bool = True  # whether `env.options` are stored with their types, and large ones by their contents
+    recipes: dict[str, Any] = {}  # by key, how to make again the modules that `values` can only describe
 
 
 class Outcome(_Model):
@@ -38,6 +39,8 @@ class Outcome(_Model):
     updates: int | None = None
     eval_return: float | None = None
     eval_cut: int | None = None
+    best_step: int | None = None  # where `eval.keep` asks for the best policy
+    best_return: float | None = None  # of that policy, on fresh episodes
 
 
 class StoredRun(Outcome):
@@ -104,11 +107,24 @@ class Manifest(_Model):
 
     def summary(self, run: int) -> dict[str, Any]:
         stored = self.runs[run]
-        return self.identity(run) | {name: getattr(stored, name) for name in _OUTCOME}
+        keeps_best = "eval.keep" in self.keys or "eval" in self.keys or self.values(0)["eval"]["keep"] != "last"
+        names = [name for name in Outcome.model_fields if keeps_best or not name.startswith("best_")]
+        return self.identity(run) | {name: getattr(stored, name) for name in names}
+
+    def values(self, run: int) -> dict[str, Any]:
+        """Its resolved settings."""
+        return self.settings[self.runs[run].setting].values
+
+    def steps_per_iteration(self, run: int) -> int:
+        return self.values(run)["env"]["num_envs"] * self.values(run)["agent"]["rollout_steps"]
+
+    def reached(self, run: int, step: int) -> int:
+        """`step`, rounded up to a whole iteration."""
+        return step + -step % self.steps_per_iteration(run)
 
     def steps(self, run: int) -> int:
         """How long the run is asked to be."""
-        return self.settings[self.runs[run].setting].values["steps"]
+        return self.values(run)["steps"]
 
     def is_done(self, run: int) -> bool:
         stored = self.runs[run]
@@ -122,9 +138,6 @@ class Manifest(_Model):
     def write(self, directory: Path) -> None:
         with replacing(directory / NAME) as file:
             file.write(self.model_dump_json(indent=1))
-
-
-_OUTCOME = tuple(Outcome.model_fields)
 
 
 def parse_manifest(content: bytes, directory: str | os.PathLike[str]) -> Manifest:

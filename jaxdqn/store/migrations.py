@@ -19,7 +19,10 @@ FORMAT = 3
 IMPORTED = 0
 """The journal that holds the rows read from a metrics.csv, which was format 1's only record of them."""
 
+_ADDED_TO_EVAL = {"keep": "last", "measure": "none", "measure_size": 1024}
+
 ADDED_SETTINGS = {
+    **{f"eval.{name}": value for name, value in _ADDED_TO_EVAL.items()},
     "env.encoding": "auto",
     "agent.network.init_output": 1.0,
     "agent.network.batch_renorm": False,
@@ -116,6 +119,8 @@ def manifest(data: dict[str, Any]) -> dict[str, Any]:
             run["journals"] = {IMPORTED: 0}
             if run["status"] == "finished":
                 run["scores"] = {data["settings"][run["setting"]]["values"]["steps"]: run["eval_return"]}
+    for point in data["settings"]:
+        point["values"]["eval"] = _ADDED_TO_EVAL | point["values"]["eval"]
     return data | {"format": FORMAT} | ({"has_former_defaults": True} if data["format"] < 3 else {})
 
 
@@ -152,6 +157,7 @@ def array_stores(share: Path) -> list[Path]:
 
 def policy(about: dict[str, Any], agent: dict[str, Any]) -> dict[str, Any]:
     """A policy's description. Format 1 did not say whether the run's `agent` had a `q_function` of its own."""
+    about = {"given": []} | about
     if "format" in about:
         return about
     unsure = {} if agent["kind"] in ("dqn", "pqn") else {"possible_agent": agent}

@@ -1,37 +1,20 @@
-"""Saved policies: one `.npz` for each run, with no pickle in it, and a copy of it in the record."""
+"""Where policies are saved. The last has a copy in the record, and those that `eval.keep` adds are there alone."""
 
-import collections
-import dataclasses
-import io
-import json
+import math
+import numbers
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
-import jax
-import numpy as np
-from flax import traverse_util
-
-from jaxdqn.actions import ActionPart, Actions
-from jaxdqn.errors import InputError
-from jaxdqn.networks.inputs import Moments
-from jaxdqn.networks.qfunction import Weights
-from jaxdqn.policy import Probe
-from jaxdqn.spec import Leaf, Spec
-from jaxdqn.store import migrations
+from jaxdqn.errors import InputError, bad_value
+from jaxdqn.store import policy_file
 from jaxdqn.store.files import read_if_there, replacing
 from jaxdqn.store.journal import RECORD
 from jaxdqn.store.manifest import Manifest
+from jaxdqn.store.policy_file import SavedPolicy
 
-
-@dataclasses.dataclass(frozen=True)
-class SavedPolicy:
-    agent: dict[str, Any]  # the settings that decide its `q_function`
-    spec: Spec
-    weights: Weights
-    probe: Probe | None = None  # where the user's own code takes part
-    possible_agent: dict[str, Any] | None = None  # see `migrations.policy`
+At = int | str
+"""Which of a run's policies: "last", "best", or a step."""
 
 
 def _paths(directory: Path, run: int) -> tuple[Path, Path]:
@@ -74,96 +57,91 @@ def mend(directory: Path, run: int) -> None:
                 _write(path, source.read_bytes())
 
 
-def _leaf_paths(structure: Any) -> list[list[list[Any]]]:
-    """The way to each leaf of a tree, as steps such as ["key", "position"], ["idx", 0] or ["name", "grid"]."""
-    paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
-    steps = [[(kind, getattr(entry, kind)) for entry in path for kind in entry.__match_args__] for path, _ in paths]
-    return [[[kind, x if isinstance(x, int) else str(x)] for kind, x in path] for path in steps]
-
-
-def _skeleton(paths: Sequence[Sequence[Any]]) -> Any:
-    """A tree whose leaves lie at `paths`. A named tuple stands in for any class with attributes."""
-    if not paths[0]:
-        return 0
-    branches: dict[Any, list[Any]] = {}
-    for (_, label), *rest in paths:
-        branches.setdefault(label, []).append(rest)
-    children = {label: _skeleton(rests) for label, rests in branches.items()}
-    kind = paths[0][0][0]
-    if kind == "name":
-        return collections.namedtuple("Observation", children, rename=True)(*children.values())
-    if kind == "idx":
-        return tuple(children.values())
-    return children if list(children) == sorted(children) else collections.OrderedDict(children)
-
-
 def save(directory: Path, run: int, policy: SavedPolicy) -> None:
-    spec, probe = policy.spec, policy.probe
-    stats = {name: moments._asdict() for name, moments in policy.weights.stats.items()}
-    tree = {
-        "params": policy.weights.params,
-        "stats": stats,
-        "state": policy.weights.state,
-        "prior": policy.weights.prior,
-    }
-    if policy.weights.extent is not None:
-        tree["extent"] = policy.weights.extent
-    if probe:
-        tree["probe"] = {"q": probe.q, "observations": {str(i): x for i, x in enumerate(probe.observations)}}
-    arrays = traverse_util.flatten_dict(tree)
-    about = {
-        "format": migrations.FORMAT,
-        "agent": policy.agent,
-        "observation": spec.leaves,
-        "paths": _leaf_paths(spec.structure),
-        "actions": spec.actions and {"parts": spec.actions.parts, "paths": _leaf_paths(spec.actions.structure)},
-        "bounds": spec.bounds,
-        "num_actions": spec.num_actions,
-        "frame_stack": spec.frame_stack,
-        "probed_on": probe and probe.platform,
-        "arrays": list(arrays),
-    }
-    content = io.BytesIO()
-    np.savez(content, about=json.dumps(about), **{"/".join(map(str, path)): x for path, x in arrays.items()})
+    content = policy_file.encode(policy)
     for path in _paths(directory, run):
-        _write(path, content.getvalue())
+        _write(path, content)
 
 
-def _spec(about: dict[str, Any]) -> Spec:
-    leaves = tuple(Leaf(tuple(shape), *rest) for shape, *rest in about["observation"])
-    actions = None
-    if stored := about["actions"]:
-        parts = tuple(ActionPart(*map(tuple, part)) for part in stored["parts"])
-        actions = Actions(parts, jax.tree.structure(_skeleton(stored["paths"])))
-    return Spec(
-        leaves,
-        about["num_actions"],
-        frame_stack=about["frame_stack"],
-        structure=jax.tree.structure(_skeleton(about["paths"])) if about["paths"] else None,
-        actions=actions,
-        bounds=tuple(map(tuple, about["bounds"])),
-    )
+class Kept:
+    """One run's evaluated policies. Each file holds its own score, so a kill cannot part the two."""
+
+    def __init__(self, directory: Path, run: int) -> None:
+        self._folder = directory / RECORD / "policies" / str(run)
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"{step}.npz"
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.stem) for path in self._folder.glob("*.npz") if path.stem.isdecimal())
+
+    def scores(self, before: float = math.inf) -> dict[int, float]:
+        return {step: policy_file.read_score(self.path(step)) for step in self.steps() if step < before}
+
+    def add(self, step: int, policy: SavedPolicy, score: float) -> None:
+        _write(self.path(step), policy_file.encode(policy, score))
+
+    def discard(self, steps: Iterable[int]) -> None:
+        for step in steps:
+            self.path(step).unlink(missing_ok=True)
 
 
-def load(directory: Path, manifest: Manifest, run: int) -> SavedPolicy:
-    manifest.check_number(run, directory)
-    path, stored = _source(directory, run), manifest.runs[run]
-    if path is None and stored.status == "pending":
+def best_of(scores: Mapping[int, float]) -> int | None:
+    """The step with the highest score, and of equal ones the latest."""
+    finite = [step for step, score in scores.items() if math.isfinite(score)]
+    return max(finite, key=lambda step: (scores[step], step), default=None)
+
+
+def _last(directory: Path, manifest: Manifest, run: int) -> Path:
+    if path := _source(directory, run):
+        return path
+    if manifest.runs[run].status == "pending":
         raise InputError(f"run {run} has no policy yet in {directory}.")
-    if path is None:
-        advice = "Train it again with the same command, which restores it from its last checkpoint."
-        raise InputError(f"{_paths(directory, run)[1]} is missing or damaged. {advice}")
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            about = migrations.policy(
-                json.loads(file["about"].item()), manifest.settings[stored.setting].values["agent"]
-            )
-            tree = traverse_util.unflatten_dict({tuple(p): file["/".join(map(str, p))] for p in about["arrays"]})
-    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is damaged ({error}).") from error
-    stats = {name: Moments(**moments) for name, moments in tree.get("stats", {}).items()}
-    weights = Weights(tree["params"], stats, tree.get("state", {}), tree.get("extent"), tree.get("prior", {}))
-    probe = None
-    if "probe" in tree:
-        probe = Probe(list(tree["probe"]["observations"].values()), tree["probe"]["q"], about["probed_on"])
-    return SavedPolicy(about["agent"], _spec(about), weights, probe, about.get("possible_agent"))
+    advice = "Train it again with the same command, which restores it from its last checkpoint."
+    raise InputError(f"{_paths(directory, run)[1]} is missing or damaged. {advice}")
+
+
+def _best(directory: Path, manifest: Manifest, run: int) -> Path:
+    if manifest.values(run)["eval"]["keep"] == "last":
+        raise InputError(f"run {run} of {directory} kept only its last policy. Train with eval.keep=best or all.")
+    kept, stored = Kept(directory, run), manifest.runs[run]
+    step = stored.best_step if manifest.is_done(run) else best_of(kept.scores())
+    if step is None:
+        raise InputError(f"run {run} has no evaluation with a score in {directory}.")
+    if not kept.path(step).exists():
+        raise InputError(f"{kept.path(step)}, the best policy of run {run}, is missing.")
+    return kept.path(step)
+
+
+def _at_step(directory: Path, manifest: Manifest, run: int, asked: int) -> Path:
+    kept, last, keep = Kept(directory, run), manifest.runs[run].step, manifest.values(run)["eval"]["keep"]
+    steps = kept.steps() if keep == "all" else [step for step in [best_of(kept.scores())] if step]
+    step = manifest.reached(run, asked)
+    if step == last:
+        return _last(directory, manifest, run)
+    if step in steps:
+        return kept.path(step)
+    nearest = sorted({*steps, last or 0} - {0}, key=lambda step: abs(step - asked))[:6]
+    others = f"The nearest are at {', '.join(map(str, sorted(nearest)))}." if nearest else "It has none yet."
+    advice = "" if keep == "all" else " With eval.keep=all, every evaluation's is saved."
+    raise InputError(f"run {run} of {directory} has no policy from step {asked}. {others}{advice}")
+
+
+def load(directory: Path, manifest: Manifest, run: int, at: At = "last") -> SavedPolicy:
+    manifest.check_number(run, directory)
+    if at in ("last", "best"):
+        path = (_last if at == "last" else _best)(directory, manifest, run)
+    elif is_step(at):
+        path = _at_step(directory, manifest, run, int(at))
+    else:
+        raise bad_value("at", at, "expected 'last', 'best' or a step.")
+    return policy_file.read(path, manifest.values(run)["agent"])
+
+
+def is_step(at: object) -> bool:
+    return isinstance(at, numbers.Real) and not isinstance(at, bool) and at % 1 == 0
+
+
+def file_name(run: int, at: At) -> str:
+    """For what is made from a policy, without a suffix."""
+    return f"run-{run}" if at == "last" else f"run-{run}-{int(at) if is_step(at) else at}"

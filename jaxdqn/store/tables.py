@@ -15,7 +15,7 @@ from jaxdqn.store.text import cell
 SUMMARY = "summary.csv"
 
 
-def _csv(lines: Iterable[Iterable[Any]]) -> bytes:
+def as_csv(lines: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(cell, line) for line in lines)
     return text.getvalue().encode()
@@ -23,16 +23,16 @@ def _csv(lines: Iterable[Iterable[Any]]) -> bytes:
 
 def _summary(manifest: Manifest) -> bytes:
     rows = [manifest.summary(run) for run in range(len(manifest.runs))]
-    return _csv([rows[0], *map(dict.values, rows)])
+    return as_csv([rows[0], *map(dict.values, rows)])
 
 
 def _header(manifest: Manifest) -> bytes:
-    return _csv([[*manifest.identity(0), "step", *manifest.columns]])
+    return as_csv([[*manifest.identity(0), "step", *manifest.columns]])
 
 
 def metric_lines(manifest: Manifest, rows: Iterable[Row]) -> bytes:
     names = ["step", *manifest.columns]
-    return _csv([*manifest.identity(row["run"]).values(), *map(row.get, names)] for row in rows)
+    return as_csv([*manifest.identity(row["run"]).values(), *map(row.get, names)] for row in rows)
 
 
 def _is_stamped(content: bytes, manifest: Manifest) -> bool:

@@ -44,3 +44,15 @@ def test_tying_small_arrays_together_changes_no_update(optimizer, monkeypatch):
     tied = train(trainer)[0].agent
     monkeypatch.setattr("jaxdqn.agents.bundles.SMALL", 0)
     chex.assert_trees_all_close(tied[:2], train(trainer)[0].agent[:2], rtol=1e-4, atol=1e-6)
+
+
+def test_a_subclass_keeps_what_it_changes_in_each_update():
+    class Counting(PQN):
+        def init(self, *arguments):
+            return super().init(*arguments)._replace(extra=jnp.int32(5))
+
+        def study(self, spec, state, *arguments):
+            return super().study(spec, state._replace(extra=state.extra + 1), *arguments)
+
+    agent = Counting(rollout_steps=2, epochs=3, minibatches=2, network=MLP(hidden=[]))
+    assert train(Trainer("CartPole-v1", num_envs=4, steps=16, agent=agent))[0].agent.extra == 5 + 2 * 3 * 2

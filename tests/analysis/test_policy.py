@@ -1,6 +1,9 @@
 import dataclasses
 import importlib
+import json
+import pickle
 from pathlib import Path
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -8,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 
 import jaxdqn
 from jaxdqn.envs.render import renderer
@@ -60,13 +64,47 @@ def test_an_unnamed_network_is_asked_for_and_scores_match_closed_forms():
     np.testing.assert_allclose(logged_losses("board/run-0"), result.metrics.loss.dropna(), rtol=1e-6)
 
 
+class Wide(nn.Module):
+    widths: tuple[int, ...]
+    activation: Any = nn.relu
+    inner: Any = None
+    kernel_init: Any = nn.initializers.lecun_normal()
+
+    @nn.compact
+    def __call__(self, x):
+        for width in self.widths:
+            x = self.activation(nn.Dense(width, kernel_init=self.kernel_init)(x))
+        return self.inner(x)
+
+
+def test_an_importable_instance_reloads_by_itself():
+    inner = nn.Sequential([nn.LayerNorm(epsilon=0.5), jax.numpy.tanh])
+    objects = {
+        "agent.network": Wide((5, 3), nn.gelu, inner, nn.initializers.orthogonal(2)),
+        "agent.core": nn.GRUCell(2),
+    }
+    agent = jaxdqn.PQN(rollout_steps=2, epochs=1, minibatches=1)
+    jaxdqn.run(jaxdqn.Trainer("CartPole-v1", agent=agent, steps=32, eval={"episodes": 1}), overrides=objects, out="out")
+    policies = (
+        jaxdqn.load_policy("out"),
+        jaxdqn.load_policy("out", overrides=objects),
+        jaxdqn.load_checkpoint("out").policy,
+    )
+    alone, *others = (policy.q(np.eye(4), carry=policy.start(4)) for policy in policies)
+    np.testing.assert_array_equal([alone, alone], others)
+
+
 def logged_losses(folder):
-    data, losses = b"".join(log.read_bytes() for log in sorted(Path(folder).glob("events*"))), []
+    return [value.simple_value for value in logged(folder, "loss")]
+
+
+def logged(folder, tag):
+    data, values = b"".join(log.read_bytes() for log in sorted(Path(folder).glob("events*"))), []
     while data:  # each record is a length, its checksum, an event, and its checksum
         size = int.from_bytes(data[:8], "little")
-        losses += [v.simple_value for v in Event.FromString(data[12 : 12 + size]).summary.value if v.tag == "loss"]
+        values += [v for v in Event.FromString(data[12 : 12 + size]).summary.value if v.tag == tag]
         data = data[16 + size :]
-    return losses
+    return values
 
 
 def test_tensorboard_keeps_the_rows_of_runs_that_take_turns():
@@ -75,6 +113,22 @@ def test_tensorboard_keeps_the_rows_of_runs_that_take_turns():
         board([{"run": step % 2, "step": step, "loss": step}])
     board.close()
     assert [logged_losses(f"board/run-{run}") for run in (0, 1)] == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_callbacks_know_each_runs_settings_and_tensorboard_files_runs_under_them():
+    rows, sweep = [], [{"agent.lr": 10**-3.5, "name": ""}, {"agent.lr": 0.002, "name": "../up"}]
+    result = tiny(sweep=sweep, seeds=[7], callbacks=[rows.extend, jaxdqn.TensorBoard("board")])
+    first, last = rows[0], rows[-1]
+    assert (first.group, first.name, last.name) == ("lr=0.000316", "lr=0.000316 seed=7", "../up seed=7")
+    expected = {"agent.lr": 0.002, "agent.network.hidden": [16], "agent.loss.kind": "squared", "seed": 7}
+    assert json.loads(json.dumps(last.settings)).items() >= expected.items()
+    assert pickle.loads(pickle.dumps(last)) == last
+
+    assert {str(path) for path in Path().glob("**/run-*")} == {"board/lr=0.000316/run-0", "board/_up/run-1"}
+    np.testing.assert_allclose(logged_losses("board/_up/run-1"), result.metrics.query("run == 1").loss, rtol=1e-6)
+    (start,) = logged("board/_up/run-1", "_hparams_/session_start_info")
+    shown = HParamsPluginData.FromString(start.metadata.plugin_data.content).session_start_info.hparams
+    assert (shown["agent.lr"].number_value, shown["env.id"].string_value) == (0.002, "CartPole-v1")
 
 
 def test_scoring_obeys_or_refuses_every_override():

@@ -13,35 +13,8 @@ from jaxdqn.admission.reconcile import register
 from jaxdqn.analysis import comparison, stats
 from jaxdqn.analysis.results import Result
 from jaxdqn.request.request import make_request
-from jaxdqn.store import lock
-from jaxdqn.store.directory import Directory
-from jaxdqn.store.manifest import Manifest, Outcome, StoredPoint, StoredRun
-
-
-def write_run(path, scores):
-    """A run directory with the given final scores, by (environment, name), that grew linearly."""
-    manifest = Manifest(keys=["env.id", "name"])
-    for (env, name), returns in scores.items():
-        point = {"env.id": env, "name": name}
-        values = {
-            "name": name,
-            "steps": 2,
-            "log": {"every_steps": 1},
-            "env": {"id": env},
-            "agent": {"loss": {"kind": "planted:loss"}},
-        }
-        manifest.settings.append(StoredPoint(point=point, labels=point, values=values))
-        for seed, score in enumerate(returns):
-            manifest.runs.append(StoredRun(setting=len(manifest.settings) - 1, seed=seed))
-            outcome = Outcome(status="diverged" if score is None else "finished", eval_return=score)
-            manifest.record(len(manifest.runs) - 1, outcome)
-    with lock.holding(Path(path)) as held:
-        directory = Directory(Path(path), manifest, held, [0])
-        directory.begin({}, ["episode_return"], dict.fromkeys(range(len(manifest.runs)), 0))
-        for run, stored in enumerate(manifest.runs):
-            for step in (1, 2):
-                directory.append([{"run": run, "step": step, "episode_return": (stored.eval_return or 2) * step / 2}])
-        directory.finish()
+from jaxdqn.store.manifest import Manifest
+from tests.analysis.invented import write_run
 
 
 def test_statistics_match_scipy():
@@ -74,7 +47,7 @@ def test_a_report_compares_directories_and_environments():
     ]
     expected = scipy.stats.trim_mean([9 / 999, 19 / 999, 29 / 999, 1, 1, 1, 1, 1], 0.25)
     assert report.aggregate.normalised_iqm[0] == pytest.approx(expected)
-    assert [path.read_bytes()[:4] for path in report.figures] == [b"\x89PNG", b"%PDF"]
+    assert [path.read_bytes()[:4] for path in report.figures] == [b"\x89PNG", b"%PDF"] * 3
     with pytest.raises(jaxdqn.InputError, match="Did you mean 'episode_return'"):
         jaxdqn.report("a", metric="return")
 
@@ -123,7 +96,7 @@ def test_users_text_stays_text_and_nothing_is_imported(monkeypatch, capsys):
     legends, save = [], Figure.savefig
 
     def spy(figure, *arguments, **options):
-        legends.append([text.get_text() for text in figure.legends[0].get_texts()])
+        legends.extend([text.get_text() for text in legend.get_texts()] for legend in figure.legends)
         save(figure, *arguments, **options)
 
     monkeypatch.setattr(Figure, "savefig", spy)

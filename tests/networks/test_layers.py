@@ -23,7 +23,7 @@ from tests.helpers import as_on_a_gpu
         (layers.LayerNorm(), nn.LayerNorm(), (3, 4, 4, 16)),
     ],
 )
-def test_layers_have_the_parameters_outputs_and_gradients_of_flax(ours, theirs, shape, platform, monkeypatch):
+def test_layers_have_the_parameters_outputs_gradients_and_tangents_of_flax(ours, theirs, shape, platform, monkeypatch):
     if platform == "gpu":
         as_on_a_gpu(monkeypatch)
     rng = np.random.default_rng(0)
@@ -35,10 +35,37 @@ def test_layers_have_the_parameters_outputs_and_gradients_of_flax(ours, theirs, 
 
     def outputs(layer):
         y, back = jax.vjp(layer.apply, params, x)
-        return jax.tree.leaves((y, back(g)))
+        with kernels.plainly(True):
+            plain = layer.apply(params, x)
+        return jax.tree.leaves((y, plain, back(g), jax.jvp(layer.apply, (params, x), (params, x[::-1]))))
 
     for a, b in zip(*jax.jit(lambda: (outputs(ours), outputs(theirs)))(), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+
+def test_derivatives_of_any_order_and_under_vmap_are_flaxs():
+    ours = nn.Sequential([layers.Conv(3, size=2), layers.LayerNorm(), kernels.relu, layers.Dense(2)])
+    theirs = nn.Sequential([nn.Conv(3, (2, 2), padding="VALID"), nn.LayerNorm(), nn.relu, nn.Dense(2)])
+    x = np.random.default_rng(0).normal(size=(2, 1, 3, 3, 1)).astype(np.float32)
+    params = jax.jit(theirs.init)(jax.random.key(0), x[0])
+
+    def derivatives(layer):
+        def total(params, x):
+            return (jax.vmap(layer.apply, (None, 0))(params, x) ** 2).sum()
+
+        def steepness(params):
+            return (jax.grad(total, 1)(params, x) ** 2).sum()
+
+        def slope(params):
+            return jax.jvp(lambda x: total(params, x), (x,), (x[::-1],))[1]
+
+        first = jax.grad(total)(params, x), jax.jacfwd(total, 1)(params, x)
+        return jax.tree.leaves(
+            (first, jax.hessian(total, 1)(params, x), *(jax.grad(f)(params) for f in (steepness, slope)))
+        )
+
+    for a, b in zip(*jax.jit(lambda: (derivatives(ours), derivatives(theirs)))(), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-3 * np.abs(b).max())
 
 
 def test_max_pool_matches_flax():

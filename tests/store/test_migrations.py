@@ -22,6 +22,7 @@ from tests.helpers import RESAVED, ROOT, snapshot
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STORED = ["format-1", *(f"0.2.0/{name}" for name in ("inline", "frames", "packed", "pqn", "host"))]
+STORED += ["0.4.0/recurrent"]
 
 
 def resume(out, **options):
@@ -32,7 +33,8 @@ def resume(out, **options):
 
 def assert_opens_whole(name, out):
     expected, before = json.loads((FIXTURES / name / "expected.json").read_text()), snapshot(out)
-    q = jaxdqn.load_policy(out).q(expected["observations"])
+    policy, observations = jaxdqn.load_policy(out), expected["observations"]
+    q = policy.q(observations, carry=policy.start(len(observations)))
     np.testing.assert_allclose(q, expected["q"], rtol=1e-4, atol=1e-5)
     table = pd.read_csv(FIXTURES / name / "run/metrics.csv")
     pd.testing.assert_frame_equal(jaxdqn.load_result(out).metrics, table, rtol=1e-12)

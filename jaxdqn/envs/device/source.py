@@ -15,7 +15,7 @@ from jaxdqn.envs.encoding import encoded
 from jaxdqn.envs.source import Source, with_frames
 from jaxdqn.errors import bad_value, suggest
 from jaxdqn.settings import Fixed
-from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, bounds_of, labels_of
+from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, as_given, bounds_of, labels_of
 
 if TYPE_CHECKING:
     from jaxdqn.envs.config import Env
@@ -104,7 +104,8 @@ class OnDevice(Source):
                 leaves = tuple(self._leaf(x, params, labels_of(path), encoding) for path, x in paths)
                 actions, bounds = game.actions(params), bounds_of(game.space(params), leaves)
             known = {"time_limit": game.time_limit(params), "structure": structure, "bounds": bounds}
-            self._specs[key] = Spec(leaves, actions.count, actions=actions, **known)
+            given = tuple(as_given(x) for _, x in paths)
+            self._specs[key] = Spec(leaves, actions.count, actions=actions, given=given, **known)
         return self._specs[key]
 
     def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:

@@ -16,7 +16,7 @@ from jaxdqn import words
 from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.envs.encoding import Range, encoded, range_of
 from jaxdqn.errors import InputError
-from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, bounds_of, labels_of
+from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, as_given, bounds_of, labels_of
 from jaxdqn.stepping.group import Field, first_observation
 
 
@@ -103,6 +103,12 @@ def _encoded(env: gymnasium.Env, space: Any, observe: Callable[[], np.ndarray]) 
     return leaf._replace(dtype="float32", top=255 if is_pixels else leaf.top)
 
 
+def _given(leaf: Leaf, space: Any) -> Leaf:
+    if leaf.is_text:
+        return leaf
+    return as_given(space)._replace(dtype="float32") if leaf.dtype == "float32" else as_given(space)
+
+
 def _check_mask_order(actions: gymnasium.Space, mask: Any) -> None:
     """Parts are numbered by their sorted keys, which need not be the order in which they were declared."""
     keys = [list(space) if isinstance(space, spaces.Dict) else None for space in (actions, mask)]
@@ -128,8 +134,9 @@ def spec_of(env: gymnasium.Env, encoding: str) -> Spec:
         return _encoded(env, space, lambda: np.asarray(functools.reduce(operator.getitem, path, first())))
 
     leaves = tuple(leaf(labels_of(path), space) for path, space in found)
+    given = tuple(map(_given, leaves, (space for _, space in found)))
     bounds = bounds_of(env.observation_space, leaves)
-    return Spec(leaves, actions.count, structure=structure, bounds=bounds, actions=actions)
+    return Spec(leaves, actions.count, structure=structure, bounds=bounds, actions=actions, given=given)
 
 
 def fields_of(spec: Spec) -> tuple[Field, ...]:

@@ -1,35 +1,30 @@
 """What layers are made of, each with its gradient. `cpu` and `gpu` spell them as XLA runs them fastest there."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxdqn.networks.kernels import cpu, gpu
-from jaxdqn.networks.kernels.common import EPSILON, Standardized, as_rows
+from jaxdqn.networks.kernels.common import EPSILON, Standardized, as_rows, convolved
+from jaxdqn.networks.kernels.derivatives import kernel, plainly
 
 
-@jax.custom_vjp
-def fence(x: jax.Array) -> jax.Array:
-    """The identity. On a CPU, it keeps a reshape out of the loops on either side, which then vectorise."""
+def _fenced(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, cpu=cpu.fence, default=lambda x: x)
 
 
-fence.defvjp(lambda x: (fence(x), None), lambda _, g: (fence(g),))
+fence = kernel(lambda x: x, lambda x: (_fenced(x), None), lambda _, g: _fenced(g))
+"""The identity. On a CPU, it keeps a reshape out of the loops on either side, which then vectorise."""
 
 
 def _product(x: jax.Array, w: jax.Array) -> jax.Array:
-    if min(w.shape) > gpu.NARROW and len(w) > 4:
+    if min(w.shape) > gpu.NARROW and len(w) > cpu.FEW_TERMS:
         return x @ w
     return lax.platform_dependent(x, w, cpu=cpu.product, default=gpu.product)
-
-
-@jax.custom_vjp
-def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
-    """x [B, K] times w [K, F]."""
-    return _product(x, w)
 
 
 def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
@@ -42,7 +37,8 @@ def _matmul_backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[
     return _product(g, w.T), weight_gradient(x, g)
 
 
-matmul.defvjp(lambda x, w: (_product(x, w), (x, w)), _matmul_backward)
+matmul = kernel(jnp.matmul, lambda x, w: (_product(x, w), (x, w)), _matmul_backward)
+"""x [B, K] times w [K, F]."""
 
 
 def dot(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -60,52 +56,48 @@ def sum_of_squares(x: jax.Array) -> jax.Array:
     return _channel_sums(x * x).sum()
 
 
-@jax.custom_vjp
-def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
-    """x [B, ..., C] plus bias [C]."""
-    return x + bias
+add_bias = kernel(jnp.add, lambda x, bias: (x + bias, None), lambda _, g: (g, _channel_sums(g)))
+"""x [B, ..., C] plus bias [C]."""
 
 
-add_bias.defvjp(lambda x, bias: (add_bias(x, bias), None), lambda _, g: (g, _channel_sums(g)))
-
-
-@jax.custom_vjp
-def relu(x: jax.Array) -> jax.Array:
-    """Without the NaN checks of `maximum`. Its gradient reads the output, since XLA would compute `x` again."""
+def _rectified(x: jax.Array) -> jax.Array:
     return jnp.where(x <= 0, 0, x)
 
 
-relu.defvjp(lambda x: (relu(x),) * 2, lambda y, g: (jnp.where(y <= 0, 0, g),))
+relu = kernel(jax.nn.relu, lambda x: (_rectified(x),) * 2, lambda y, g: jnp.where(y <= 0, 0, g))
+"""Without the NaN checks of `maximum`. Its gradient reads the output, since XLA would compute `x` again."""
 
 
-def _standardize_forward(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Standardized]:
-    # XLA would merge a GPU's convolution into this kernel, after searching its tilings for minutes.
-    x = lax.optimization_barrier(x) if x.ndim > 3 else x
+def _standardized(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Standardized]:
     centred = x - x.mean(-1, keepdims=True)
     inverse = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + EPSILON)
     unit = centred * inverse
     return unit * scale, Standardized(x, unit, inverse, scale)
 
 
+def _standardize_forward(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Standardized]:
+    # XLA would merge a GPU's convolution into this kernel, after searching its tilings for minutes.
+    return _standardized(lax.optimization_barrier(x) if x.ndim > 3 else x, scale)
+
+
 def _standardize_backward(saved: Standardized, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.platform_dependent(saved, g, cpu=cpu.standardize_backward, default=gpu.standardize_backward)
 
 
-@jax.custom_vjp
-def standardize(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """LayerNorm without its bias. The closed form of its gradient takes fewer passes than autodiff's."""
-    return _standardize_forward(x, scale)[0]
-
-
-standardize.defvjp(_standardize_forward, _standardize_backward)
+standardize = kernel(lambda x, scale: _standardized(x, scale)[0], _standardize_forward, _standardize_backward)
+"""LayerNorm without its bias. The closed form of its gradient takes fewer passes than autodiff's."""
 
 
 def conv(x: jax.Array, w: jax.Array, stride: int, padding: Sequence[tuple[int, int]]) -> jax.Array:
     """x [B, H, W, C] with a square kernel w [k, k, C, F]."""
-    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
-    return lax.platform_dependent(
-        x, w, cpu=functools.partial(cpu.conv, stride=stride), default=functools.partial(gpu.conv, stride=stride)
-    )
+    x, plain = jnp.pad(x, [(0, 0), *padding, (0, 0)]), functools.partial(convolved, stride=stride)
+    if plainly.value:
+        return plain(x, w)
+
+    def on(platform: Any) -> Callable[..., jax.Array]:
+        return kernel(plain, *(functools.partial(f, stride) for f in (platform.conv_forward, platform.conv_backward)))
+
+    return lax.platform_dependent(x, w, cpu=on(cpu), default=on(gpu))
 
 
 def max_pool(x: jax.Array, size: int) -> jax.Array:
@@ -127,6 +119,8 @@ def sliding_max(x: jax.Array, size: int, stride: int) -> jax.Array:
 
 def over_actions(x: jax.Array) -> jax.Array:
     """[B, A, ...] summed over A. A CPU vectorises that only along the last axis, or written out."""
+    if plainly.value:
+        return x.sum(1)
     if x.ndim > 2:
         return gpu.over_actions(x)
     return lax.platform_dependent(x, cpu=lambda x: x.sum(1), default=gpu.over_actions)
@@ -134,4 +128,5 @@ def over_actions(x: jax.Array) -> jax.Array:
 
 def best_action(q: jax.Array) -> jax.Array:
     """[..., A] to the index of the first largest."""
-    return lax.platform_dependent(q, cpu=lambda q: lax.argmax(q, q.ndim - 1, jnp.int32), default=gpu.best_action)
+    plain = functools.partial(lax.argmax, axis=q.ndim - 1, index_dtype=jnp.int32)
+    return plain(q) if plainly.value else lax.platform_dependent(q, cpu=plain, default=gpu.best_action)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 EPSILON = 1e-6  # as in Flax's LayerNorm
+LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 class Standardized(NamedTuple):
@@ -16,6 +17,11 @@ class Standardized(NamedTuple):
     unit: jax.Array  # [..., C] with mean 0 and variance 1
     inverse: jax.Array  # [..., 1] of the deviation
     scale: jax.Array  # [C]
+
+
+def convolved(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
+    """The library's own convolution, with no padding."""
+    return lax.conv_general_dilated(x, w, (stride, stride), "VALID", dimension_numbers=LAYOUT)
 
 
 def patches(x: jax.Array, size: int, stride: int) -> jax.Array:

@@ -4,7 +4,6 @@ Inside a loop, XLA runs a convolution's gradient in a naive kernel. It also runs
 which every weight gradient is, at half speed and with a summation order that depends on the number of threads.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdqn.networks.kernels.common import Standardized, as_rows, patches
+from jaxdqn.networks.kernels.common import LAYOUT, Standardized, as_rows, patches
 
-_LAYOUT = ("NHWC", "HWIO", "NHWC")
+FEW_TERMS = 4
+"""The most terms of a product that are written out."""
 
 
 def unfused(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -42,7 +42,7 @@ def _transposed(x: jax.Array) -> jax.Array:
 
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
     """A few terms are written out, and then share a loop with the bias and the ReLU."""
-    if len(w) > 4 or w.dtype != jnp.float32:  # bfloat16 would round after every term
+    if len(w) > FEW_TERMS or w.dtype != jnp.float32:  # bfloat16 would round after every term
         return x @ w
     return sum(x[:, i, None] * w[i] for i in range(len(w)))  # type: ignore[return-value]
 
@@ -60,28 +60,20 @@ def column_sums(x: jax.Array) -> jax.Array:
     return lax.optimization_barrier(jnp.ones(len(x), x.dtype)) @ x
 
 
-def _conv_forward(x: jax.Array, w: jax.Array, stride: int) -> tuple[jax.Array, Any]:
+def conv_forward(stride: int, x: jax.Array, w: jax.Array) -> tuple[jax.Array, Any]:
     windows = unfused(lambda flat: patches(flat.reshape(x.shape), len(w), stride), x.reshape(len(x), -1))
     rows = as_rows(windows)
     return (rows @ as_rows(w)).reshape(*windows.shape[:3], -1), (x, rows, w)
 
 
-def _conv_backward(stride: int, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def conv_backward(stride: int, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, rows, w = saved
     size = w.shape[0]
     # The transposed convolution, spelled in the one layout that XLA runs fast inside a loop.
     padding = [(size - 1, size - 1 + (extent - size) % stride) for extent in x.shape[1:3]]
     flipped = lax.optimization_barrier(w[::-1, ::-1].swapaxes(2, 3))
-    dx = lax.conv_general_dilated(g, flipped, (1, 1), padding, (stride, stride), dimension_numbers=_LAYOUT)
+    dx = lax.conv_general_dilated(g, flipped, (1, 1), padding, (stride, stride), dimension_numbers=LAYOUT)
     return dx, weight_gradient(rows, as_rows(g)).reshape(w.shape)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def conv(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
-    return _conv_forward(x, w, stride)[0]
-
-
-conv.defvjp(_conv_forward, _conv_backward)
 
 
 def standardize_backward(saved: Standardized, g: jax.Array) -> tuple[jax.Array, jax.Array]:

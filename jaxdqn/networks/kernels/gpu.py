@@ -73,14 +73,14 @@ def _input_gradient(x: jax.Array, w: jax.Array, g: jax.Array, stride: int) -> ja
     return functools.reduce(jnp.add, itertools.starmap(spread, _offsets(len(w))))
 
 
-def _conv_backward(stride: int, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+def conv_forward(stride: int, x: jax.Array, w: jax.Array) -> tuple[jax.Array, Any]:
+    return _convolve(x, w, stride), (x, w)
+
+
+def conv_backward(stride: int, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, w = saved
     dw = as_rows(patches(x, len(w), stride)).T @ as_rows(g)
     return _input_gradient(x, w, g, stride), dw.reshape(w.shape)
-
-
-conv = jax.custom_vjp(_convolve, nondiff_argnums=(2,))
-conv.defvjp(lambda x, w, stride: (_convolve(x, w, stride), (x, w)), _conv_backward)
 
 
 def standardize_backward(saved: Standardized, g: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxdqn.networks.kernels import weight_gradient
 from jaxdqn.networks.kernels.common import as_rows
+from jaxdqn.networks.kernels.derivatives import kernel
 
 State = tuple[jax.Array, ...]
 """Each [B, W]. The first is the cell's output."""
@@ -54,10 +55,7 @@ def _backward(gates: Gates, saved: Any, g: State) -> tuple[jax.Array, State, Any
     return weight_gradient(as_rows(earlier[0]), as_rows(d_products)), d_initial, d_inputs, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def recur(gates: Gates, w: jax.Array, state: State, inputs: Any, is_first: jax.Array) -> State:
     """The states [T, B, W] after each of `inputs` [T, B, ...]. A step that `is_first` [T, B] starts from zeros."""
-    return _forward(gates, w, state, inputs, is_first)[0]
-
-
-recur.defvjp(_forward, _backward)
+    forward, backward = functools.partial(_forward, gates), functools.partial(_backward, gates)
+    return kernel(lambda *arguments: forward(*arguments)[0], forward, backward)(w, state, inputs, is_first)

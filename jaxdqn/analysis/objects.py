@@ -1,0 +1,76 @@
+"""The user's own objects in stored settings: made again where that is possible, and otherwise passed again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdqn.agents import Agent
+from jaxdqn.dotted import flatten, nest
+from jaxdqn.errors import InputError, under
+from jaxdqn.naming import is_reference
+from jaxdqn.networks import recipes
+from jaxdqn.networks.cores import Core
+from jaxdqn.networks.heads import Head
+from jaxdqn.networks.torsos import Network
+from jaxdqn.settings import Part, to_table
+from jaxdqn.store.manifest import StoredPoint
+
+Overrides = Mapping[str, Any] | None
+
+_DECIDING = ("agent.network", "agent.core", "agent.head")
+_FAMILIES: dict[str, type[Part]] = {
+    "agent.kind": Agent,
+    "agent.network.kind": Network,
+    "agent.core.kind": Core,
+    "agent.head.kind": Head,
+}
+
+
+def _is_users(key: str, saved: Any) -> bool:
+    """Whether the saved value stands for code of the user's, which may have to be passed again."""
+    if key not in _FAMILIES:
+        return is_reference(saved)
+    registered = _FAMILIES[key].kinds.get(saved)
+    return registered is None or not registered.__module__.startswith("jaxdqn.")
+
+
+def _from_instance(key: str, part: Part, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The code that a part brings. Its other settings must be the saved ones, where they were given."""
+    code: dict[str, Any] = {f"{key}.kind": type(part)} if f"{key}.kind" in saved else {}
+    for name, value in vars(part).items():
+        inner = f"{key}.{name}"
+        if inner in _DECIDING and isinstance(value, Part) and name in part.given():
+            code |= _from_instance(inner, value, saved)
+        elif is_reference(saved.get(inner)):
+            code[inner] = value
+        elif inner in saved and name in part.given() and to_table(value) not in (saved[inner], "auto"):
+            raise InputError(f"was {saved[inner]!r} in training, and cannot be changed in a saved policy.", inner)
+    return code
+
+
+def _passed_again(overrides: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's objects, by the dotted key that each fills. Any other override is refused."""
+    code: dict[str, Any] = {}
+    for key, value in overrides.items():
+        places = [f"{key}.kind"] if isinstance(value, Part) else [f"{key}.module", f"{key}.kind", key]
+        holds_code = any(_is_users(k, v) for k, v in saved.items() if k.startswith(f"{key}."))
+        place = next((place for place in places if place in saved and _is_users(place, saved[place])), None)
+        if isinstance(value, Part) and holds_code:
+            code |= _from_instance(key.removesuffix(".kind"), value, saved)
+        elif place:
+            code[place] = value
+        else:
+            raise InputError(
+                "cannot be changed in a saved policy. Only your own objects, such as a network, can be passed again.",
+                key,
+            )
+    return code
+
+
+def with_objects(table: Mapping[str, Any], point: StoredPoint, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Some of a point's stored settings, with the objects that its recipes and the dotted `overrides` give."""
+    saved = flatten(table)
+    objects = _passed_again(overrides, saved)
+    for key in (point.recipes.keys() & saved.keys()) - objects.keys():
+        with under(key.removesuffix(".module")):
+            objects[key] = recipes.read(point.recipes[key])
+    return nest(objects, table)

@@ -1,0 +1,115 @@
+"""A report's tables as files: CSV with every digit, and Markdown and LaTeX as a paper shows them."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from jaxdqn.analysis.summaries import interval_columns
+from jaxdqn.store.tables import as_csv
+from jaxdqn.store.text import printable
+
+TITLES = {
+    "normalised_iqm": "IQM",
+    "median": "Median",
+    "mean": "Mean",
+    "optimality_gap": "Optimality gap",
+    "probability": "Probability",
+}
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "−": "$-$",
+}
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+
+
+def _interval(row: pd.Series, name: str) -> str:
+    """To three digits of the largest of the three, and in whole numbers above that."""
+    value, low, high = (row[column] for column in (name, *interval_columns(name)))
+    if not math.isfinite(value):
+        return "–"
+    largest = max(abs(x) for x in (value, low, high) if math.isfinite(x))
+    places = max(0, 2 - math.floor(math.log10(largest))) if largest else 0
+    middle, *ends = (f"{x:z.{places}f}".replace("-", "−") for x in (value, low, high))
+    return f"{middle} [{', '.join(ends)}]" if math.isfinite(low) else middle
+
+
+def for_reading(table: pd.DataFrame) -> pd.DataFrame:
+    """Text, with each estimate and its interval in one cell. Scores have a column for each environment."""
+    if table.empty:
+        return table
+    if "env" in table:
+        cells = table.assign(cell=[_interval(row, "iqm") for _, row in table.iterrows()])
+        wide = cells.pivot_table(index="setting", columns="env", values="cell", aggfunc="first", sort=False)
+        return wide.fillna("–").reset_index(names="Setting", allow_duplicates=True)
+    names = {name.capitalize(): table[name] for name in ("setting", "beats") if name in table}
+    estimates = {title: [_interval(row, x) for _, row in table.iterrows()] for x, title in TITLES.items() if x in table}
+    return pd.DataFrame(names | estimates)
+
+
+def _rows(table: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
+    rows = [table.columns, *table.itertuples(index=False)]
+    return [[escape(printable(cell).replace("\n", " ")) for cell in row] for row in rows]
+
+
+def _alignments(table: pd.DataFrame) -> list[str]:
+    names = 2 if list(table.columns[:2]) == ["Setting", "Beats"] else 1
+    return ["l"] * names + ["r"] * (len(table.columns) - names)
+
+
+def _in_markdown(text: str) -> str:
+    """An interval's brackets stay as they are. The dot and the colon of an address would make it a link."""
+    if re.fullmatch(r"[−\d.]+ \[[−\d., ]+\]", text):
+        return text
+    return re.sub(r"[\\`*_\[\]<>|&~$@!:]|(?<=www)\.", r"\\\g<0>", text)
+
+
+def markdown(table: pd.DataFrame) -> str:
+    header, *rows = _rows(table, _in_markdown)
+    rule = ["---" if side == "l" else "---:" for side in _alignments(table)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
+def _latex_character(character: str) -> str:
+    if character not in _GREEK:
+        return _LATEX.get(character, character)
+    name = unicodedata.name(character).split()[-1].lower().replace("lamda", "lambda")
+    return f"$\\{name.capitalize() if character.isupper() else name}$"
+
+
+def _in_latex(text: str) -> str:
+    """Braces keep `--` from joining into a dash, and `[` or `*` from being read by the row before."""
+    escaped = re.sub(r"-(?=-)", "-{}", "".join(map(_latex_character, text)))
+    return f"{{{escaped}}}" if escaped.lstrip().startswith(("[", "*", "(")) else escaped
+
+
+def latex(table: pd.DataFrame) -> str:
+    """A `tabular`, with the rules of the booktabs package."""
+    header, *rows = (f"{' & '.join(row)} \\\\" for row in _rows(table, _in_latex))
+    begin = f"\\begin{{tabular}}{{{''.join(_alignments(table))}}}"
+    return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def write_table(table: pd.DataFrame, stem: Path) -> list[Path]:
+    """As `stem`.csv, .md and .tex."""
+    shown, cells = for_reading(table), table.astype(object).where(table.notna(), None)
+    contents = {
+        "csv": as_csv([table.columns, *cells.itertuples(index=False)]),
+        "md": markdown(shown).encode(),
+        "tex": latex(shown).encode(),
+    }
+    paths = {suffix: stem.with_name(f"{stem.name}.{suffix}") for suffix in contents}
+    for suffix, path in paths.items():
+        path.write_bytes(contents[suffix])
+    return list(paths.values())

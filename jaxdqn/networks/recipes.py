@@ -1,0 +1,73 @@
+"""A user's Linen instance, or `partial` of a class, as data from which another process makes it again."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+
+from jaxdqn import literals
+from jaxdqn.errors import InputError
+
+
+class _NotImportable(Exception):
+    pass
+
+
+def _fields(module: nn.Module) -> dict[str, Any]:
+    """An initialiser is often a closure. One with a default is left out, since the saved weights replace its work."""
+    found = {}
+    for field in dataclasses.fields(module):
+        if field.init and field.name != "parent":
+            value = getattr(module, field.name)
+            is_initialiser = field.name.endswith("_init") and field.default is not dataclasses.MISSING
+            try:
+                found[field.name] = _written(value)
+            except _NotImportable:
+                if not (is_initialiser or value is field.default):
+                    raise
+    return found
+
+
+def _written(value: Any) -> dict[str, Any]:
+    if isinstance(value, nn.Module):
+        return {"module": _written(type(value)), "fields": _fields(value)}
+    if isinstance(value, functools.partial):
+        return {"partial": _written((value.func, *value.args)), "fields": _written(value.keywords)["fields"]}
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        return {"fields": {name: _written(item) for name, item in value.items()}}
+    if type(value) in (list, tuple):
+        return {type(value).__name__: list(map(_written, value))}
+    literal = literals.write_if_possible(value)
+    if literal is None:
+        raise _NotImportable
+    return {"value": literal}
+
+
+def write(thing: Any) -> dict[str, Any] | None:
+    """None if any part of it has no importable name."""
+    try:
+        return _written(thing) if isinstance(thing, nn.Module | functools.partial) else None
+    except _NotImportable:
+        return None
+
+
+def read(recipe: Mapping[str, Any]) -> Any:
+    fields = {name: read(item) for name, item in recipe.get("fields", {}).items()}
+    match recipe:
+        case {"module": named}:
+            cls = read(named)
+            try:
+                return cls(**fields)
+            except TypeError as error:
+                raise InputError(f"{cls.__name__} no longer takes the fields that it had ({error}).") from error
+        case {"partial": parts}:
+            return functools.partial(*read(parts), **fields)
+        case {"list": items}:
+            return list(map(read, items))
+        case {"tuple": items}:
+            return tuple(map(read, items))
+        case {"value": literal}:
+            return literals.read(literal)
+    return fields

@@ -1,0 +1,53 @@
+"""What shows whether today's code still computes a saved policy."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.spec import Spec
+
+_PROBE_ROWS = 8
+
+
+class Probe(NamedTuple):
+    """What a policy answered when it was saved. Unlike a hash of code, it outlives upgrades and harmless edits."""
+
+    observations: list[np.ndarray]  # each leaf, [rows, ...]
+    q: np.ndarray  # [rows, A]
+    platform: str
+
+    def agrees_with(self, q: Any) -> bool:
+        """Another kind of device rounds differently, most of all in bfloat16."""
+        tolerance = 1e-4 if self.platform == jax.default_backend() else 3e-2
+        scale = np.abs(np.nan_to_num(self.q)).max()
+        return np.shape(q) == self.q.shape and np.allclose(q, self.q, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def probe_observations(spec: Spec, weights: Weights) -> list[np.ndarray]:
+    """Random leaves, spread as those seen in training where that is known."""
+    rng, arrays = np.random.default_rng(0), []
+    for i, leaf in enumerate(spec.leaves):
+        shape = (_PROBE_ROWS, *leaf.shape)
+        x: Any
+        if not leaf.categories and (moments := weights.stats.get(str(i))):
+            x = moments.mean + np.sqrt(moments.variance) * rng.normal(size=shape)
+        elif leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"):
+            x = leaf.start + rng.integers(
+                leaf.categories or leaf.top or (2 if leaf.dtype == "bool" else 256), size=shape
+            )
+        else:
+            x = rng.normal(size=shape)
+        arrays.append(np.nan_to_num(x).astype(leaf.dtype))
+    return arrays
+
+
+def probe_values(q_function: QFunction, spec: Spec, weights: Weights, leaves: list[Any]) -> jax.Array:
+    """With a core, on a second sight of the observations, so that its memory takes part."""
+    obs, ones = spec.structure.unflatten(leaves), jnp.ones(len(leaves[0]))
+    with jax.default_matmul_precision("highest"):
+        if carry := q_function.start(len(ones)):
+            carry = q_function.after(q_function.step(weights, carry, obs)[0], 0 * ones, ones, ones == 0)
+        return q_function.step(weights, carry, obs)[1].q
