@@ -21,7 +21,10 @@ class Backup(NamedTuple):
 
 
 class Bootstrap(Part):
+    """Whose value the TD target bootstraps from."""
+
     def __call__(self, nets: Nets, batch: Batch) -> Backup:
+        """The `reward` [B], the `policy` [B, A] at `batch.next_obs`, and the `Prediction` that it averages."""
         raise NotImplementedError
 
 

@@ -25,6 +25,8 @@ def epsilon_greedy(key: jax.Array, values: Prediction, epsilon: jax.Array | floa
 
 
 class Explorer(Part):
+    """How actions are drawn in training."""
+
     wait_for_warmup: bool = False
     """Hold the schedule at its start until the phase that only observes is over."""
 

@@ -50,6 +50,7 @@ class Loss(Part):
     heads: ClassVar[tuple[type[Head], ...]] = (Head,)
 
     def __call__(self, nets: Nets, batch: Batch) -> LossOutput:
+        """The loss [B], a priority [B] that is not negative, and a dictionary of metrics to log."""
         raise NotImplementedError
 
     @classmethod
@@ -95,6 +96,7 @@ class Pointwise(TD):
     heads = (Scalar,)
 
     def of_error(self, error: jax.Array) -> jax.Array:
+        """The loss [B] for the target less the prediction [B]."""
         raise NotImplementedError
 
     def compare(

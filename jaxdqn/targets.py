@@ -11,6 +11,8 @@ from jaxdqn.spec import PyTree, where
 
 
 class Target(Part):
+    """How the target network follows the online one."""
+
     def __call__(self, online: PyTree, target: PyTree, updates: jax.Array) -> PyTree:
         """The target parameters after gradient update number `updates`, counted from 1."""
         raise NotImplementedError

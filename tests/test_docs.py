@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import jaxdqn
 from jaxdqn import cli
 from jaxdqn.request.request import make_request
 from tests.helpers import ROOT
@@ -52,11 +53,20 @@ def test_an_example_runs(language, text, monkeypatch):
     assert "jax.lax.scan" in text or set(statuses) == {"finished"}
 
 
-def test_the_settings_reference_is_current():
-    assert runpy.run_path(str(ROOT / "docs/generate_settings.py"))["page"]() == (ROOT / "docs/settings.md").read_text()
+@pytest.mark.parametrize("name", ["settings", "api"])
+def test_a_generated_page_is_current(name):
+    assert runpy.run_path(str(ROOT / f"docs/generate_{name}.py"))["page"]() == (ROOT / f"docs/{name}.md").read_text()
+
+
+def test_every_exported_name_is_on_the_api_page():
+    assert set(jaxdqn.__all__) <= set(re.findall(r"### `jaxdqn\.(\w+)`", (ROOT / "docs/api.md").read_text()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], (target, anchor)

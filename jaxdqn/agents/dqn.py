@@ -40,6 +40,8 @@ def _pace_for(spec: Spec) -> _Pace:
 
 
 class DQN(Agent, kind="dqn"):
+    """Learns from replay, against a target network."""
+
     follows_returns = True
 
     lr: OrAuto[Positive] = AUTOMATIC

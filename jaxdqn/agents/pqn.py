@@ -61,6 +61,8 @@ def _as_it_stands(nets: Nets, batch: Batch) -> Backup:
 
 
 class PQN(Agent, kind="pqn"):
+    """Learns from fresh rollouts by Q(λ), with no replay and no target network."""
+
     follows_returns = True
 
     lr: OrAuto[Positive] = AUTOMATIC

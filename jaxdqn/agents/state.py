@@ -1,4 +1,4 @@
-"""All that an agent keeps. A checkpoint names its arrays after these fields."""
+"""An agent's state. A checkpoint names its arrays after these fields."""
 
 from typing import Any, NamedTuple
 
@@ -20,8 +20,10 @@ class Draws(NamedTuple):
 
 
 class AgentState(NamedTuple):
-    online: Weights
-    optimizer: optax.OptState
+    """All that an agent keeps."""
+
+    online: Weights  # the network being trained: its `params`, and any running statistics
+    optimizer: optax.OptState  # optax's
     target: PyTree  # parameters, or None
     memory: Any  # replay, or a rollout
     carry: PyTree = ()  # [N, ...] what acting remembers of each episode

@@ -14,8 +14,10 @@ from jaxdqn.store.manifest import Manifest, read_manifest
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    path: Path
-    runs: list[int]
+    """The tables of some runs of a directory."""
+
+    path: Path  # the directory
+    runs: list[int]  # their numbers
     manifest: Manifest = dataclasses.field(repr=False)
     _history: History = dataclasses.field(repr=False)
 

@@ -13,6 +13,8 @@ from jaxdqn.spec import Metrics, PyTree, Spec
 
 
 class TimeStep(NamedTuple):
+    """What came of one step of every environment."""
+
     obs: PyTree  # [N, ...] what to act on next: a new episode's first, where one just ended
     reward: jax.Array  # [N] float32
     terminated: jax.Array  # [N] bool

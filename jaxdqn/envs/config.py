@@ -23,6 +23,8 @@ def forget_sources() -> None:
 
 
 class Env(Part):
+    """Which environment, how many copies of it, and its wrappers."""
+
     id: Any = None
     """A gymnax id, `Runner`, `SUITE:ID`, `gymnasium:ID` or `module:factory`. In Python, also an object or a factory."""
     num_envs: Annotated[int, Field(ge=1, le=2**24)] = 16

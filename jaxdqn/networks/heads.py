@@ -44,6 +44,8 @@ class NoisyDense(nn.Module):
 
 
 class Head(Part):
+    """From features to a `Prediction`."""
+
     # Its usual loss and priority grow as the rewards do, to these powers.
     loss_degree: ClassVar[int] = 2
     priority_degree: ClassVar[int] = 1

@@ -43,4 +43,5 @@ class Nets:
         return self._call(jax.lax.stop_gradient(self.online_weights), obs, "target", key)
 
     def target(self, obs: PyTree, key: jax.Array | None = None) -> Prediction:
+        """The target network. For PQN, which has none, the online one without a gradient."""
         return self._call(self.target_weights, obs, "target", key)

@@ -67,6 +67,8 @@ class Network(Part):
 
 
 class MLP(Network, kind="mlp"):
+    """Dense layers over the whole observation."""
+
     hidden: Widths = (64, 64)
     """The widths of the layers."""
 

@@ -33,6 +33,8 @@ class Read(NamedTuple):
 
 
 class Replay(Part):
+    """A circular buffer over time and environments. A subclass writes `draw`."""
+
     capacity: Annotated[int, Field(ge=1, le=2**29)] = 100_000
     """Transitions kept for each run, rounded up to a multiple of the environments."""
 
