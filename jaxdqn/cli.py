@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import tomllib
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -84,7 +85,7 @@ _SCORES = "Final greedy return: interquartile mean over seeds, with its 95% inte
 def _show_scores(scores: Any) -> None:
     _show(_SCORES, scores)
     if scores.diverged.any():
-        click.echo("A diverged run counts as the lowest return seen on its environment.")
+        click.echo("A diverged run counts as the lowest return seen, or a reference's low if that is lower.")
 
 
 def _show_report(made: Any) -> None:
@@ -92,7 +93,7 @@ def _show_report(made: Any) -> None:
 
     _show_scores(made.scores)
     scale = "by the reference" if "normalised" in made.scores else "from its worst run (0) to its best (1)"
-    _show(f"Over all environments, each scaled {scale}", for_reading(made.aggregate))
+    _show(f"Over the environments, each scaled {scale}", for_reading(made.aggregate))
     _show("The probability that a run of one setting beats a run of another", made.pairs)
     click.echo(printable(f"Curves are in {' and '.join(map(str, made.figures[:2]))}"))
     click.echo("The other figures and the tables are beside them.")
@@ -160,7 +161,7 @@ def train(
         if with_report:
             _show_report(jaxdqn.report(result))
         else:
-            _show_scores(summaries.score_table(comparison.entries_of([result])))
+            _show_scores(summaries.score_table(comparison.entries_of(comparison.groups_of([result]))))
         click.echo(printable(f"Results are in {result.path}"))
 
 
@@ -240,6 +241,7 @@ def main() -> None:
     # Importing and tracing make millions of objects that stay. Looking for garbage among them takes seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    warnings.formatwarning = lambda message, *_, **__: printable(f"jaxdqn: {message}\n")
     try:
         program(prog_name="jaxdqn", standalone_mode=False)
     except click.ClickException as error:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,6 +70,11 @@ def _for_each_row(name: str, given: Any, rows: int, dtype: Any) -> jax.Array:
     return jnp.broadcast_to(x.ravel(), (rows,))
 
 
+def _row_by_row(function: Callable[..., PyTree], *batches: PyTree) -> PyTree:
+    """[rows, 1, ...] for the free batch size of `jax.export`, since a network may take `len` of its input."""
+    return jax.vmap(lambda *row: function(*jax.tree.map(lambda x: x[None], row)))(*batches)
+
+
 class Answer(NamedTuple):
     carry: PyTree
     actions: PyTree  # [batch, ...]
@@ -115,7 +120,10 @@ class Policy:
 
     def features(self, observations: PyTree) -> jax.Array:
         """[batch, features] what the network gives the core or the head."""
-        return self._features(self.weights, self._observations(observations))
+        obs = self._observations(observations)
+        if isinstance(jax.tree.leaves(obs)[0].shape[0], int):
+            return self._features(self.weights, obs)
+        return _row_by_row(functools.partial(self._features, self.weights), obs)[:, 0]
 
     def answer(self, carry: PyTree, observations: PyTree, reward: Any = None, reset: Any = None) -> Answer:
         """What `step`, `q` and `predict` give, from one pass."""
@@ -128,7 +136,7 @@ class Policy:
         rewards, resets = _for_each_row("reward", reward, rows, jnp.float32), _for_each_row("reset", reset, rows, bool)
         if is_recurrent:
             self._check(carry, resets, has_reward=reward is not None)
-        forward = self._forward if isinstance(rows, int) else self._row_by_row
+        forward = self._forward if isinstance(rows, int) else self._forward_by_rows
         return forward(self.weights, carry if is_recurrent else (), obs, rewards, resets)
 
     def _check(self, carry: Carry, resets: jax.Array, has_reward: bool) -> None:
@@ -165,13 +173,8 @@ class Policy:
 
         return jax.jit(forward)
 
-    def _row_by_row(self, weights: Weights, *arguments: PyTree) -> Answer:
-        """For the free batch size of `jax.export`. A network may take `len` of its input, which needs a number."""
-
-        def one(*row: PyTree) -> Answer:
-            return self._forward(weights, *jax.tree.map(lambda x: x[None], row))
-
-        each = jax.vmap(one)(*arguments)
+    def _forward_by_rows(self, weights: Weights, *arguments: PyTree) -> Answer:
+        each = _row_by_row(functools.partial(self._forward, weights), *arguments)
         shared = {name: getattr(each.prediction, name) for name in _SHARED}
         absent: Any = dict.fromkeys(_SHARED)
         by_row = each._replace(prediction=each.prediction._replace(**absent))

@@ -1,7 +1,9 @@
 """What a report calls its settings and environments, and the order in which it shows them."""
 
-import dataclasses
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from jaxdqn.analysis.comparison import Entry
 from jaxdqn.errors import InputError, bad_value, suggest
@@ -38,19 +40,24 @@ def _renaming(entries: Sequence[Entry], labels: Labels) -> dict[str, str]:
     return dict(zip(settings, listed, strict=False))
 
 
-def arranged(entries: Sequence[Entry], labels: Labels, order: Sequence[str]) -> tuple[list[Entry], list[str]]:
-    """The entries and the environments. Those in `order`, by either name, come first."""
+class Arranged(NamedTuple):
+    entries: list[Entry]
+    envs: dict[str, str]  # in order, each new name to the old
+
+
+def arranged(entries: Sequence[Entry], labels: Labels, order: Sequence[str]) -> Arranged:
+    """Those in `order`, by either name, come first."""
     new, order = _renaming(entries, labels), [order] if isinstance(order, str) else order
     _check_known("order", order, [*settings_of(entries), *envs_of(entries), *new.values()])
-    entries = [
-        dataclasses.replace(x, setting=new.get(x.setting, x.setting), env=new.get(x.env, x.env)) for x in entries
-    ]
-    seen = set()
-    for entry in entries:
-        if (entry.setting, entry.env) in seen:
-            raise InputError(f"two results on {entry.env} are both called {entry.setting!r}.", "labels")
-        seen.add((entry.setting, entry.env))
-    names = _distinct([*(new.get(name, name) for name in order), *settings_of(entries), *envs_of(entries)])
+    envs = {new.get(env, env): env for env in envs_of(entries)}
+    if len(envs) < len(envs_of(entries)):
+        raise InputError("two environments would have the same name.", "labels")
+    renamed = [replace(x, setting=new.get(x.setting, x.setting), env=new.get(x.env, x.env)) for x in entries]
+    for (setting, env), count in Counter((entry.setting, entry.env) for entry in renamed).items():
+        if count > 1:
+            raise InputError(f"two results on {env} are both called {setting!r}.", "labels")
+
+    names = _distinct([*(new.get(name, name) for name in order), *settings_of(renamed), *envs])
     place = {name: index for index, name in enumerate(names)}
-    envs = sorted(envs_of(entries), key=place.__getitem__)
-    return sorted(entries, key=lambda entry: (place[entry.setting], place[entry.env])), envs
+    renamed.sort(key=lambda entry: (place[entry.setting], place[entry.env]))
+    return Arranged(renamed, {env: envs[env] for env in sorted(envs, key=place.__getitem__)})

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxdqn.admission.resumption import changed_arrays
 from jaxdqn.analysis.objects import Overrides, with_objects
+from jaxdqn.analysis.policies import edited
 from jaxdqn.dotted import flatten, nest
 from jaxdqn.driver.wave import read_carries
 from jaxdqn.errors import InputError, bad_value
@@ -14,6 +15,7 @@ from jaxdqn.naming import is_unnamed
 from jaxdqn.policy import Policy
 from jaxdqn.request.request import experiment_of
 from jaxdqn.runtime.program import Program
+from jaxdqn.store import policies
 from jaxdqn.store.checkpoints import Catalog, Checkpoint
 from jaxdqn.store.manifest import Manifest, read_manifest
 from jaxdqn.store.policies import At, is_step
@@ -55,8 +57,22 @@ def _program(manifest: Manifest, run: int, overrides: Overrides) -> Program:
     return Program(experiment_of(table).resolve())
 
 
+def _is_edited(directory: Path, manifest: Manifest, run: int, program: Program) -> bool:
+    """By the probe of its saved policy. Until it has one, only the shapes of the arrays can be compared."""
+    if policies.is_lost(directory, run):
+        return False
+    saved = policies.load(directory, manifest, run)
+    probe = saved.probe
+    return bool(probe and not probe.agrees_with(program.probe(program.settings, saved.weights, probe.observations)))
+
+
 def load_checkpoint(
-    directory: str | os.PathLike[str], run: int = 0, overrides: Overrides = None, *, at: At = "last"
+    directory: str | os.PathLike[str],
+    run: int = 0,
+    overrides: Overrides = None,
+    *,
+    at: At = "last",
+    allow_code_change: bool = False,
 ) -> Snapshot:
     """A run's newest checkpoint, or the one `at` a step: both networks, the optimiser, replay and the environments.
 
@@ -68,6 +84,8 @@ def load_checkpoint(
     program = _program(manifest, run, overrides)
     if changed := changed_arrays(checkpoint, program):
         raise InputError(f"run {run} was saved with other arrays than this code has ({', '.join(changed[:4])}).")
+    if not allow_code_change and _is_edited(path, manifest, run, program):
+        raise edited(path, run)
     loop, state = program.loop, program.typed(read_carries(path, program, {run: checkpoint})[run].state)
     return Snapshot(
         step=checkpoint.iteration * loop.steps_per_iteration,

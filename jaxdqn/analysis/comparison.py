@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -94,58 +94,59 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
     return groups
 
 
-def final_scores(groups: Sequence[Group]) -> list[np.ndarray]:
-    """Each group's finished runs' returns. A diverged run counts as the lowest seen on its environment."""
-    scores = []
-    for group in groups:
-        runs = [group.result.manifest.runs[run] for run in group.runs]
-        scored = [run for run in runs if group.steps in run.scores or run.status == "diverged"]
-        scores.append(np.array([run.scores.get(group.steps, np.nan) for run in scored], float))
-    return _floored(groups, scores)
+def final_scores(group: Group) -> np.ndarray:
+    """Its finished runs' returns, with NaN for one that diverged."""
+    runs = [group.result.manifest.runs[run] for run in group.runs]
+    scored = [run for run in runs if group.steps in run.scores or run.status == "diverged"]
+    return np.array([run.scores.get(group.steps, np.nan) for run in scored], float)
 
 
-def _floored(groups: Sequence[Group], scores: list[np.ndarray]) -> list[np.ndarray]:
-    """Puts the lowest return logged on each environment in place of NaN."""
+def _floors(groups: Sequence[Group], lows: Mapping[str, float] | None) -> list[float]:
+    """What a diverged run of each counts as: the lowest return logged on its environment.
+
+    With a reference's `lows`, no other setting has a say. It is NaN where no run diverged, or nothing was logged.
+    """
 
     def lowest(group: Group) -> float:
         rows = group.result.metrics.reindex(columns=["run", "eval_return", "episode_return"])
         return rows[rows.run.isin(group.runs)].drop(columns="run").astype(float).min().min()
 
+    if lows:
+        return [np.fmin(lows[group.env], lowest(group)) if group.diverged else np.nan for group in groups]
     harmed = {group.env for group in groups if group.diverged}
     floors = {env: pd.Series([lowest(group) for group in groups if group.env == env]).min() for env in harmed}
-    return [np.where(np.isnan(own), floors.get(g.env, np.nan), own) for g, own in zip(groups, scores, strict=True)]
+    return [floors.get(group.env, np.nan) for group in groups]
 
 
-def curves(groups: Sequence[Group], metric: str) -> list[pd.DataFrame]:
-    """For each group, [steps, runs]. A gap repeats the run's last value, and a diverged run's return is floored."""
-    known = {name for group in groups for name in group.result.metrics.loc[:, "step":].columns[1:]}
+def curve_of(group: Group, metric: str) -> pd.DataFrame:
+    """[steps, runs]. A gap repeats the run's last value, unless the run diverged."""
+    rows = group.result.metrics.reindex(columns=["run", "step", metric])
+    rows = rows[rows.run.isin(group.runs)]
+    # Some runs may be part way through an extension. The curve ends where the scores are taken.
+    rows = rows[~(rows.step > rows.step[rows.step >= group.steps].min())]
+    table = rows.pivot(index="step", columns="run", values=metric).astype(float)
+
+    # While training goes on, a curve has the runs that are furthest along.
+    reached = rows.groupby("run").step.max().reindex(table.columns)
+    has_diverged = np.array([group.result.manifest.runs[run].status == "diverged" for run in table.columns], bool)
+    diverged = table.columns[has_diverged]
+    table = table.loc[:, has_diverged | (reached == reached.max())].dropna(how="all")
+
+    filled = table.ffill()
+    filled[diverged] = table[diverged]
+    return filled.dropna(subset=filled.columns.difference(diverged))
+
+
+def entries_of(
+    groups: Sequence[Group], metric: str | None = None, lows: Mapping[str, float] | None = None
+) -> list[Entry]:
+    """With curves, if a `metric` is given. `lows` are a reference's, by environment."""
+    known = {name for group in groups for name in group.result.metrics.loc[:, "step":].columns[1:]} if metric else {}
     if known and metric not in known:
         raise InputError(f"no metric is called {metric!r}. {suggest(metric, sorted(known))}")
-    tables, arrays = [], []
-    for group in groups:
-        rows = group.result.metrics.reindex(columns=["run", "step", metric])
-        rows = rows[rows.run.isin(group.runs)]
-        # Some runs may be part way through an extension. The curve ends where the scores are taken.
-        rows = rows[~(rows.step > rows.step[rows.step >= group.steps].min())]
-        table = rows.pivot(index="step", columns="run", values=metric).astype(float)
-        # While training goes on, a curve has the runs that are furthest along.
-        reached = rows.groupby("run").step.max().reindex(table.columns)
-        failed = np.array([group.result.manifest.runs[run].status == "diverged" for run in table.columns], bool)
-        table, diverged = table.loc[:, failed | (reached == reached.max())].dropna(how="all"), table.columns[failed]
-        filled = table.ffill()
-        filled[diverged] = table[diverged]
-        tables.append(filled.dropna(subset=filled.columns.difference(diverged)))
-        arrays.append(tables[-1].to_numpy(copy=True))
-    if metric.endswith("_return"):
-        arrays = _floored(groups, arrays)
-    return [pd.DataFrame(array, table.index) for array, table in zip(arrays, tables, strict=True)]
-
-
-def entries_of(results: Sequence[Result], metric: str | None = None) -> list[Entry]:
-    """With curves, if a `metric` is given."""
-    groups = groups_of(results)
-    tables = curves(groups, metric) if metric else [None] * len(groups)
-    return [
-        Entry(group.env, group.setting, scores, group.steps, curve, group.diverged, group.unfinished)
-        for group, scores, curve in zip(groups, final_scores(groups), tables, strict=True)
-    ]
+    entries = []
+    for group, floor in zip(groups, _floors(groups, lows), strict=True):
+        scores = pd.Series(final_scores(group)).fillna(floor).dropna().to_numpy()
+        curve = curve_of(group, metric).fillna(floor if metric.endswith("_return") else np.nan) if metric else None
+        entries.append(Entry(group.env, group.setting, scores, group.steps, curve, group.diverged, group.unfinished))
+    return entries

@@ -19,6 +19,7 @@ from jaxdqn.analysis.interface import Interface
 from jaxdqn.analysis.objects import Overrides
 from jaxdqn.analysis.policies import load_policy
 from jaxdqn.errors import InputError, missing_extra
+from jaxdqn.networks import units
 from jaxdqn.networks.kernels.derivatives import plainly
 from jaxdqn.policy import Policy
 from jaxdqn.store.files import replacing
@@ -61,7 +62,8 @@ def _converted(interface: Interface, flat: Flat) -> Any:
         )
 
 
-def _check(content: bytes, interface: Interface, tolerance: float) -> None:
+def _check(content: bytes, interface: Interface, tolerance: float, unit: float) -> None:
+    """Values may be small sums of terms that are as large as the network's `unit`."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -71,22 +73,27 @@ def _check(content: bytes, interface: Interface, tolerance: float) -> None:
     with jax.default_matmul_precision("highest"):
         expected = jax.device_get(jax.jit(interface)(example))
     for name in {"q", "next_carry"} & found.keys():
-        scale = np.abs(expected[name]).max(initial=0, where=np.isfinite(expected[name]))
+        scale = np.abs(expected[name]).max(initial=unit if name == "q" else 1, where=np.isfinite(expected[name]))
         if not np.allclose(found[name], expected[name], rtol=0, atol=tolerance * scale):
             raise ValueError(f"its `{name}` differs from the policy's")
+
+
+def _unit(policy: Policy) -> float:
+    extent = policy.weights.extent
+    return float(1 if extent is None else units.unit_of(extent)) / policy.q_function.scale
 
 
 def to_onnx(policy: Policy) -> bytes:
     if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
         raise missing_extra("ONNX", "onnx")
-    if not all(np.isfinite(x).all() for x in jax.tree.leaves(policy.weights.params)):
+    if not policy.weights.are_finite():
         raise InputError("this policy has diverged: its weights are not finite.")
     with jax.enable_x64(False):
         interface = Interface(policy)
         flat = _one_row(interface)
         try:
             content = _converted(interface, flat).SerializeToString()
-            _check(content, interface, tolerance=5e-2 if flat.was_widened else 1e-4)
+            _check(content, interface, tolerance=5e-2 if flat.was_widened else 1e-4, unit=_unit(policy))
         except Exception as error:  # both libraries raise many types
             reason = str(error).strip()[:300]
             raise InputError(f"this network cannot be converted to ONNX: {reason}\n`jax.export` takes any.") from error
@@ -108,7 +115,7 @@ def export(
     """
     policy = load_policy(directory, run, overrides, at=at, allow_code_change=allow_code_change)
     path = Path(out or Path(directory, "exports")).expanduser()
-    path = path / f"{file_name(run, at)}.onnx" if path.is_dir() or not out else path
+    path = path / f"{file_name(run, at)}.onnx" if not out or path.is_dir() or str(out).endswith(os.sep) else path
     content = to_onnx(policy)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path, binary=True) as file:

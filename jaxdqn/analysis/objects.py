@@ -60,7 +60,7 @@ def _passed_again(overrides: Mapping[str, Any], saved: Mapping[str, Any]) -> dic
             code[place] = value
         else:
             raise InputError(
-                "cannot be changed in a saved policy. Only your own objects, such as a network, can be passed again.",
+                "cannot be changed in a saved policy or run. Only your own objects can be passed again.",
                 key,
             )
     return code

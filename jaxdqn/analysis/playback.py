@@ -84,11 +84,15 @@ def score(
     path, manifest = Path(directory).expanduser(), read_manifest(directory)
 
     def has_policy(run: int) -> bool:
-        return manifest.runs[run].status != "pending" or (at != "last" and bool(policies.Kept(path, run).steps()))
+        if at == "last":
+            return manifest.runs[run].status != "pending"
+        try:
+            return bool(policies.load(path, manifest, run, at))
+        except InputError:
+            return False
 
-    runs = runs or [run for run in range(len(manifest.runs)) if has_policy(run)]
-    if not runs:
-        raise InputError(f"{directory} has no saved policy yet.")
+    # If none has, the first says why.
+    runs = runs or [run for run in range(len(manifest.runs)) if has_policy(run)] or [0]
     by_point: dict[int, list[int]] = {}
     for run in runs:
         by_point.setdefault(manifest.runs[manifest.check_number(run, path)].setting, []).append(run)
@@ -104,8 +108,7 @@ def score(
             stored = manifest.runs[run]
             weights = policies.load(path, manifest, run, at).weights
             played = jax.device_get(player(weights, jax.random.fold_in(jax.random.key(seed), stored.seed)))
-            is_finite = all(np.isfinite(x).all() for x in jax.tree.leaves(weights.params))
-            returns = played.returns * (1 if is_finite else np.nan)
+            returns = played.returns * (1 if weights.are_finite() else np.nan)
             rows[run] = manifest.identity(run) | {
                 "status": stored.status,
                 "eval_return": returns.mean(),

@@ -18,6 +18,7 @@ from jaxdqn.analysis import stats
 from jaxdqn.analysis.comparison import Entry
 from jaxdqn.analysis.summaries import Strata, interval_columns
 from jaxdqn.analysis.typesetting import TITLES
+from jaxdqn.errors import bad_value
 from jaxdqn.store.text import printable
 
 MOST_RANKED = 32
@@ -44,6 +45,13 @@ _STYLE: Any = {
 
 def styled() -> AbstractContextManager[None]:
     return matplotlib.rc_context(_STYLE)
+
+
+class _Figure(Figure):
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        """In its style, also later on. A PDF would otherwise have Type 3 fonts, which venues refuse."""
+        with styled():
+            super().savefig(*arguments, **options)
 
 
 def _wrapped(text: str, inches: float) -> str:
@@ -73,7 +81,13 @@ class Canvas:
         names = [_wrapped(name, width - 0.6) for name in legend] if len(self.settings) > 1 else []
         columns = max((n for n in range(1, min(len(names), 8) + 1) if _legend_width(names, n) <= width), default=1)
         lines = -(-sum(name.count("\n") + 1 for name in names) // columns)
-        figure = Figure(figsize=(width, self.height or height + _LINE * lines), layout="constrained")
+        if self.height and self.height < (needed := _LINE * lines + 0.55 * height):
+            raise bad_value(
+                "size",
+                (width, self.height),
+                f"is too low for all of it. Allow {needed + 0.05:.1f} inches, or give only a width.",
+            )
+        figure = _Figure(figsize=(width, self.height or height + _LINE * lines), layout="constrained")
         if names:
             handles = [Line2D([], [], **self.pen(name)) for name in legend]
             spacing: Any = {"handlelength": 1.6, "handletextpad": 0.5, "columnspacing": 1.2, "borderpad": 0.1}
@@ -93,7 +107,9 @@ def _band(axes: Any, x: Any, estimate: stats.Estimate, pen: dict[str, Any], **op
 
 def curves(canvas: Canvas, entries: Sequence[Entry], envs: Sequence[str], metric: str, smooth: int) -> Figure:
     """A panel for each environment. A peer's final score is a level line."""
-    across = min(len(envs), max(1, int(canvas.width / 1.25)) if canvas.width else 3)
+    across = min(
+        len(envs), max(1, int(canvas.width / (1.25 if max(map(len, envs)) < 18 else 1.6))) if canvas.width else 3
+    )
     down = -(-len(envs) // across)
     across = -(-len(envs) // down)
     width = canvas.width or 1.4 + 3 * across
@@ -110,7 +126,7 @@ def curves(canvas: Canvas, entries: Sequence[Entry], envs: Sequence[str], metric
             estimate = stats.pooled_iqm([table.to_numpy()], resamples=500)
             _band(axes, table.index, estimate, pen, marker="o" if len(table) == 1 else None)
     for index, (env, axes) in enumerate(panels.items()):
-        axes.set(title=_wrapped(env, width / across - 0.15), xlim=(0, None))
+        axes.set(title=_wrapped(env, width / across - 0.1), xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.xaxis.set_major_locator(MaxNLocator(int(np.clip(2 * width / across, 4, 6)), steps=[1, 2, 2.5, 5, 10]))
         axes.set_xlabel("Environment steps" if index // across == down - 1 else "")

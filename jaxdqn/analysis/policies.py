@@ -98,6 +98,13 @@ def _is_edited(saved: SavedPolicy, q_function: QFunction) -> bool:
     return False
 
 
+def edited(directory: Path, run: int) -> InputError:
+    return InputError(
+        f"run {run} of {directory} was trained with different code: its network no longer gives the values that it "
+        "gave then. Restore the code or pass the object again, or pass --allow-code-change to use the new code."
+    )
+
+
 def open_policy(
     directory: Path, manifest: Manifest, run: int, at: At, overrides: Overrides, allow_code_change: bool
 ) -> Policy:
@@ -106,10 +113,7 @@ def open_policy(
     given = flatten({"agent": nest(overrides or {}).get("agent", {})})
     q_function = _in_trained_form(_rebuild(saved, point, given), saved).q_function(saved.spec)
     if not allow_code_change and _is_edited(saved, q_function):
-        raise InputError(
-            f"run {run} of {directory} was trained with different code: its network no longer gives the values that it "
-            "gave then. Restore the code, or pass --allow-code-change to use the weights with the new one."
-        )
+        raise edited(directory, run)
     return Policy(q_function, saved.weights)
 
 

@@ -14,9 +14,11 @@ from matplotlib.figure import Figure
 
 from jaxdqn.analysis import plots, summaries
 from jaxdqn.analysis.arranging import Labels, arranged, envs_of, settings_of
-from jaxdqn.analysis.comparison import Entry, entries_of
-from jaxdqn.analysis.published import File, read_peers, read_reference
+from jaxdqn.analysis.comparison import Entry, entries_of, groups_of
+from jaxdqn.analysis.peers import read_peers
+from jaxdqn.analysis.reference import read_reference
 from jaxdqn.analysis.results import Result, load_result
+from jaxdqn.analysis.sheets import File
 from jaxdqn.analysis.typesetting import write_table
 from jaxdqn.errors import InputError, bad_value
 
@@ -53,7 +55,7 @@ def _sides(size: Any) -> tuple[float | None, ...]:
 def _stem(results: Sequence[Result], metric: str, out: File | None) -> Path:
     name = re.sub(r"[^\w.-]+", "-", "-vs-".join([metric, *(result.path.resolve().name for result in results[1:])]))
     stem = Path(out).expanduser() if out else results[0].path / "figures"
-    stem = stem / name[:120] if not out or stem.is_dir() else stem
+    stem = stem / name[:120] if not out or stem.is_dir() or str(out).endswith(os.sep) else stem
     return stem.with_suffix("") if stem.suffix in (".png", ".pdf") else stem
 
 
@@ -71,15 +73,14 @@ def _with_peers(ours: list[Entry], peers: File | Sequence[File]) -> list[Entry]:
     return entries
 
 
-def _rankings(
-    canvas: plots.Canvas, strata: summaries.Strata, table: pd.DataFrame, is_scaled: bool
-) -> dict[str, Figure]:
+def _rankings(canvas: plots.Canvas, pooled: summaries.Pooled, table: pd.DataFrame) -> dict[str, Figure]:
     """Plain returns on one environment have no optimum, and no median over environments."""
     if table.empty:
         return {}
+    strata, is_normalised = pooled
     shown = table.nlargest(plots.MOST_RANKED, "normalised_iqm").sort_index()
-    unit = "Normalised score" if is_scaled else "Final return"
-    estimates = ["normalised_iqm", "median", "mean", "optimality_gap"] if is_scaled else ["normalised_iqm", "mean"]
+    unit = "Normalised score" if is_normalised else "Final return"
+    estimates = ["normalised_iqm", "median", "mean", "optimality_gap"] if is_normalised else ["normalised_iqm", "mean"]
     return {
         "profile": plots.profile(canvas, {name: strata[name] for name in shown.setting}, unit),
         "intervals": plots.intervals(canvas, shown, estimates, unit),
@@ -116,33 +117,28 @@ def report(
     sides = _sides(size)
     loaded = (run if isinstance(run, Result) else load_result(run) for run in runs)
     results = list({(result.path.resolve(), tuple(result.runs)): result for result in loaded}.values())
-    ours = entries_of(results, metric)
-    found = _with_peers(ours, peers)
-    scales = None if reference is None else read_reference(reference, envs_of(ours))
-    entries, envs = arranged(found, labels, order)
-    if scales and isinstance(labels, Mapping):
-        scales = {str(labels.get(env, env)): pair for env, pair in scales.items()}
+    groups = groups_of(results)
+    scales = None if reference is None else read_reference(reference, list(dict.fromkeys(x.env for x in groups)))
+    ours = entries_of(groups, metric, lows={env: low for env, (low, _) in (scales or {}).items()})
+    entries, envs = arranged(_with_peers(ours, peers or ()), labels or (), order or ())
+    scales = scales and {env: scales[old] for env, old in envs.items()}
 
-    is_scaled = bool(scales) or len(summaries.spans(entries)) > 1
-    strata = summaries.normalised(
-        entries, (scales or summaries.spans(entries)) if is_scaled else dict.fromkeys(envs, (0, 1))
-    )
-    ranking = summaries.aggregate_table(strata)
+    pooled = summaries.pooled(entries, scales)
+    ranking = summaries.aggregate_table(pooled.strata)
     tables = {
         "scores": summaries.score_table(entries, scales),
-        "pairs": summaries.pair_table(entries, strata),
-        "aggregate": ranking if is_scaled else pd.DataFrame(),
+        "pairs": summaries.pair_table(entries, pooled.strata),
+        "aggregate": ranking if pooled.is_normalised else pd.DataFrame(),
     }
-
-    stem, canvas = _stem(results, metric, out), plots.Canvas(settings_of(entries), *sides)
-    stem.parent.mkdir(parents=True, exist_ok=True)
+    canvas = plots.Canvas(settings_of(entries), *sides)
     drawn = [entry for entry in entries if metric.endswith("_return") or not entry.is_peer]
     with plots.styled():
-        figures = {
-            "curves": plots.curves(canvas, drawn, envs, metric, smooth),
-            **_rankings(canvas, strata, ranking, is_scaled),
-        }
-        stems = {name: stem.with_name(f"{stem.name}-{name}") for name in (*figures, *tables)} | {"curves": stem}
-        pictures = [path for name, figure in figures.items() for path in plots.save(figure, stems[name])]
+        figures = {"curves": plots.curves(canvas, drawn, list(envs), metric, smooth)}
+        figures |= _rankings(canvas, pooled, ranking)
+
+    stem = _stem(results, metric, out)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    stems = {name: stem.with_name(f"{stem.name}-{name}") for name in (*figures, *tables)} | {"curves": stem}
+    pictures = [path for name, figure in figures.items() for path in plots.save(figure, stems[name])]
     written = [path for name, table in tables.items() if not table.empty for path in write_table(table, stems[name])]
     return Report(**tables, plots=figures, figures=pictures, tables=written)

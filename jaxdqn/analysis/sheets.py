@@ -3,8 +3,10 @@
 import csv
 import dataclasses
 import io
+import itertools
 import json
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -13,11 +15,13 @@ from typing import NamedTuple
 
 from jaxdqn.errors import InputError
 
+File = str | os.PathLike[str]
+
 MAX_BYTES = 32_000_000
 
 _DELIMITERS = "\t;,"
 _NOTHING = re.compile(r"|-+|–|—|#?n/?a|nan|none|null", re.IGNORECASE)
-_SPREAD = re.compile(r"\s*(±|\+/?-).*")  # as in "12.3 ± 0.4"
+_SPREAD = re.compile(r"(±|\+/?-).*")  # as in "12.3 ± 0.4"
 
 
 class Line(NamedTuple):
@@ -41,7 +45,7 @@ def plain(name: str) -> str:
 
 def _number(text: str, point: str) -> float | None:
     """With `point` as the decimal mark, and the other of the two between thousands. None if it cannot be read so."""
-    text = _SPREAD.sub("", unicodedata.normalize("NFKC", text)).replace("−", "-").replace("–", "-")
+    text = _SPREAD.sub("", unicodedata.normalize("NFKC", text)).strip().replace("−", "-").replace("–", "-")
     group, mark = f"[{',' if point == '.' else '.'} '’]", re.escape(point)
     whole = rf"(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|\d+)"
     found = re.fullmatch(rf"([-+]?(?:{whole}(?:{mark}\d*)?|{mark}\d+)(?:[eE][-+]?\d+)?)", text, re.ASCII)
@@ -67,6 +71,9 @@ class Sheet:
             raise self.refusal(f"two columns are called {self.header[titles.index(name)]!r}.")
         return titles.index(name) if name else None
 
+    def has_numbers(self, line: Line, columns: Iterable[int]) -> bool:
+        return all(any(_number(line.cells[column], point) is not None for point in ".,") for column in columns)
+
     def numbers(self, cells: Iterable[Cell]) -> list[float]:
         """NaN for an empty cell. One decimal mark must fit all of them."""
         texts = [("" if _NOTHING.fullmatch(cell.text) else cell.text, cell) for cell in cells]
@@ -88,21 +95,19 @@ class Sheet:
         return readings["," if self.delimiter == ";" and "," in fitting else fitting[0]]  # type: ignore[return-value]
 
     def counts(self, cells: Iterable[Cell]) -> list[float]:
-        """Of steps, such as 1,000,000 or 1e6 or 1M. A count has no decimals, so its marks are never in doubt."""
+        """Of steps, such as 1,000,000 or 1e6 or 1.5M. A count is whole, which settles what its marks mean."""
 
         def count(cell: Cell) -> float:
-            text = unicodedata.normalize("NFKC", cell.text)
-            if re.fullmatch(r"\d{1,3}([., '’]\d{3})+", text):
-                return float(re.sub(r"\D", "", text))
-            factor = {"k": 1e3, "m": 1e6, "b": 1e9}.get(text[-1:].lower(), 1)
-            number = _number((text[:-1] if factor > 1 else text).strip().replace(",", "."), ".") if text else math.nan
-            if number is None:
-                raise self.refusal(
-                    f"{self.header[cell.column]} is {cell.text[:50]!r}, which is not a count.", cell.line
-                )
-            return number * factor
+            factor = {"k": 1e3, "m": 1e6, "b": 1e9}.get(cell.text[-1:].lower(), 1)
+            numbers = (_number(cell.text[:-1] if factor > 1 else cell.text, point) for point in ".,")
+            found = {round(x * factor, 3) for x in numbers if x is not None}
+            whole = sorted(x for x in found if x % 1 == 0)
+            if not whole or (len(whole) > 1 and factor > 1):
+                reason = "which is not clearly a count of steps. Write it out, as 1500000."
+                raise self.refusal(f"{self.header[cell.column]} is {cell.text[:50]!r}, {reason}", cell.line)
+            return whole[-1]
 
-        return list(map(count, cells))
+        return [count(cell) if cell.text else math.nan for cell in cells]
 
 
 def _text(path: Path) -> str:
@@ -121,20 +126,27 @@ def _text(path: Path) -> str:
 
 def _tidied(cell: str) -> str:
     """A quote in front is how a spreadsheet, and jaxdqn, keep a cell from being a formula."""
-    return re.sub(r"^'(?=[-=+@])", "", cell.replace("\u200b", "").replace("\ufeff", "").strip())
+    return re.sub(r"^'(?=[-=+@])", "", unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", cell)).strip())
 
 
 def _lines(text: str, delimiter: str) -> list[Line]:
     """Without empty lines and comments."""
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     lines = (Line(reader.line_num, list(map(_tidied, cells))) for cells in reader)
-    return [line for line in lines if any(line.cells) and not line.cells[0].startswith(("#", "sep="))]
+    return [line for line in lines if any(line.cells) and not re.match(r"#+( |$)|sep=", line.cells[0])]
+
+
+def _width(line: Line) -> int:
+    return max(index for index, cell in enumerate(line.cells) if cell) + 1
 
 
 def _from_header(lines: Sequence[Line]) -> Sequence[Line]:
-    """A title above the table has one cell. The header of two columns may too, if its corner is empty."""
-    is_header = (any(line.cells[1:]) for line in lines)
-    return lines[next((index for index, found in enumerate(is_header) if found), len(lines)) :]
+    """A title above the table has one cell, or fewer than a line of words below it."""
+    for index, (line, below) in enumerate(itertools.pairwise(lines)):
+        is_words = all(_number(cell, point) is None for cell in below.cells for point in ".,")
+        if _width(line) > 1 and not (is_words and _width(below) > _width(line)):
+            return lines[index:]
+    return []
 
 
 def read_sheet(path: Path) -> Sheet:
@@ -151,9 +163,11 @@ def read_sheet(path: Path) -> Sheet:
         raise InputError(f"{path} cannot be read as CSV: {error}.") from None
     if len(lines) < 2:
         raise InputError(f"{path} needs a header and some rows, with commas, semicolons or tabs between the cells.")
-    header = lines[0].cells[: max(index for index, cell in enumerate(lines[0].cells) if cell) + 1]
+    header = lines[0].cells[: _width(lines[0])]
     sheet = Sheet(path, header, [], delimiter)
     for line in lines[1:]:
+        if any(delimiter in cell.partition("\n")[2] for cell in line.cells):
+            raise sheet.refusal("a cell that ends here has swallowed whole rows. Close its quotes.", line)
         if any(line.cells[len(header) :]):
             advice = f"Put quotes around any that has a {delimiter!r} in it."
             raise sheet.refusal(f"there are more cells than the header's {len(header)}. {advice}", line)

@@ -1,13 +1,15 @@
 """A report's tables of numbers."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxdqn.analysis import stats
 from jaxdqn.analysis.comparison import Entry
+from jaxdqn.store.text import printable
 
 MAX_PAIRED = 8
 """With more settings than this, only the best is compared with the others."""
@@ -56,7 +58,14 @@ def _by_setting(entries: Sequence[Entry]) -> dict[str, dict[str, np.ndarray]]:
     return found
 
 
-def spans(entries: Sequence[Entry]) -> Scales:
+class Pooled(NamedTuple):
+    """The scores that are aggregated."""
+
+    strata: Strata
+    is_normalised: bool  # as they are with a reference, or several environments
+
+
+def _spans(entries: Sequence[Entry]) -> Scales:
     """From the worst run on each environment to the best."""
     pooled: dict[str, list[float]] = {}
     for entry in entries:
@@ -64,15 +73,24 @@ def spans(entries: Sequence[Entry]) -> Scales:
     return {env: (min(scores), max(scores)) for env, scores in pooled.items() if scores}
 
 
-def normalised(entries: Sequence[Entry], scales: Scales) -> Strata:
-    """Of the settings that have scores on every environment that any has."""
+def pooled(entries: Sequence[Entry], reference: Scales | None) -> Pooled:
+    """Over the environments where a run of ours has a score, for the settings that have scores on all of them."""
+    envs = list(_spans([entry for entry in entries if not entry.is_peer]))
     settings = _by_setting(entries)
-    envs = list(dict.fromkeys(env for scores in settings.values() for env in scores))
-    return {
-        name: [_scaled(scores[env], *scales[env]) for env in envs]
-        for name, scores in settings.items()
-        if len(scores) == len(envs)
-    }
+    complete = [name for name, scores in settings.items() if envs and scores.keys() >= set(envs)]
+    left_out = [
+        *dict.fromkeys(x.env for x in entries if x.env not in envs),
+        *(x for x in settings if x not in complete),
+    ]
+    if left_out and envs:
+        listed = ", ".join(left_out[:8]) + ", ..." * (len(left_out) > 8)
+        warnings.warn(printable(f"The aggregates leave out what has scores missing: {listed}."), stacklevel=3)
+
+    is_normalised = bool(reference) or len(envs) > 1
+    scales = reference or _spans([entry for entry in entries if not entry.is_peer or entry.setting in complete])
+    scales = scales if is_normalised else dict.fromkeys(envs, (0, 1))
+    strata = {name: [_scaled(settings[name][env], *scales[env]) for env in envs] for name in complete}
+    return Pooled(strata, is_normalised)
 
 
 def aggregate_table(strata: Strata) -> pd.DataFrame:

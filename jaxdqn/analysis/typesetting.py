@@ -20,6 +20,8 @@ TITLES = {
     "probability": "Probability",
 }
 
+_MOST_ACROSS = 6  # environments. More go down the page
+
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -30,6 +32,11 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     '"': r"\texttt{\char34}",
     "`": r"\textasciigrave{}",
     "−": "$-$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "≠": r"$\neq$",
+    "≈": r"$\approx$",
+    "∞": r"$\infty$",
 }
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
 
@@ -45,14 +52,21 @@ def _interval(row: pd.Series, name: str) -> str:
     return f"{middle} [{', '.join(ends)}]" if math.isfinite(low) else middle
 
 
+def _marks(row: pd.Series) -> str:
+    counts = [f"{row[name]} {name}" for name in ("diverged", "unfinished") if row.get(name)]
+    return f" ({', '.join(counts)})" if counts else ""
+
+
 def for_reading(table: pd.DataFrame) -> pd.DataFrame:
-    """Text, with each estimate and its interval in one cell. Scores have a column for each environment."""
+    """Text, with each estimate and its interval in one cell. Scores are settings against environments."""
     if table.empty:
         return table
     if "env" in table:
-        cells = table.assign(cell=[_interval(row, "iqm") for _, row in table.iterrows()])
-        wide = cells.pivot_table(index="setting", columns="env", values="cell", aggfunc="first", sort=False)
-        return wide.fillna("–").reset_index(names="Setting", allow_duplicates=True)
+        cells = table.assign(cell=[_interval(row, "iqm") + _marks(row) for _, row in table.iterrows()])
+        is_long = table.env.nunique() > max(table.setting.nunique(), _MOST_ACROSS)
+        down, across = ("env", "setting") if is_long else ("setting", "env")
+        wide = cells.pivot_table(index=down, columns=across, values="cell", aggfunc="first", sort=False)
+        return wide.fillna("–").reset_index(names="Environment" if is_long else "Setting", allow_duplicates=True)
     names = {name.capitalize(): table[name] for name in ("setting", "beats") if name in table}
     estimates = {title: [_interval(row, x) for _, row in table.iterrows()] for x, title in TITLES.items() if x in table}
     return pd.DataFrame(names | estimates)
@@ -70,7 +84,7 @@ def _alignments(table: pd.DataFrame) -> list[str]:
 
 def _in_markdown(text: str) -> str:
     """An interval's brackets stay as they are. The dot and the colon of an address would make it a link."""
-    if re.fullmatch(r"[−\d.]+ \[[−\d., ]+\]", text):
+    if re.fullmatch(r"[−\d.]+ \[[−\d., ]+\]( \([\w, ]+\))?", text):
         return text
     return re.sub(r"[\\`*_\[\]<>|&~$@!:]|(?<=www)\.", r"\\\g<0>", text)
 
@@ -90,7 +104,7 @@ def _latex_character(character: str) -> str:
 
 def _in_latex(text: str) -> str:
     """Braces keep `--` from joining into a dash, and `[` or `*` from being read by the row before."""
-    escaped = re.sub(r"-(?=-)", "-{}", "".join(map(_latex_character, text)))
+    escaped = re.sub(r"-(?=-)", "-{}", "".join(map(_latex_character, unicodedata.normalize("NFKC", text))))
     return f"{{{escaped}}}" if escaped.lstrip().startswith(("[", "*", "(")) else escaped
 
 

@@ -1,7 +1,6 @@
 """The one host loop: advance every wave by a chunk, log its rows, and save or stop when it is time."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdqn.driver.callbacks import Callback, LoggedRow, groups_of, is_true
-from jaxdqn.driver.policies import drop_beaten, keep_evaluated, save_policy, score_best
+from jaxdqn.driver.policies import keep_evaluated, save_policy, score_best
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver, Status
 from jaxdqn.driver.signals import Signals
@@ -148,7 +147,8 @@ class Driver:
     def _save(self, wave: Wave) -> None:
         if self.directory:
             self.directory.sync()
-        self.saver.save(wave, then=functools.partial(drop_beaten, self.path, wave.runs, wave.step))
+        self.saver.save(wave)
+        wave.saved_steps.append(wave.step)
         if wave.is_done or any(self.halt):
             self._conclude(wave)
 
@@ -167,6 +167,8 @@ class Driver:
         for run in outcomes:
             save_policy(self.path, run, wave.program, weights[run])
         if scored:
+            if not wave.is_done:  # that evaluation has no row, but it competes until the runs go on
+                keep_evaluated(self.path, wave)
             score_best(self.path, self.manifest, wave, outcomes)
         for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):
             for number, outcome in host:

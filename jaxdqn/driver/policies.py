@@ -1,7 +1,6 @@
 """What is saved of a run as its policy, and which of its evaluated policies are kept."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -45,30 +44,29 @@ def save_policy(path: Path, run: Run, program: Program, weights: Weights) -> Non
 
 
 def keep_evaluated(path: Path, wave: Wave) -> None:
-    """Comes before the evaluation's rows are logged. Earlier bests stay, since a run may go on from before this one."""
+    """After each chunk, and before its rows are logged."""
     keep = wave.program.settings.eval.keep
-    if keep == "last" or not wave.evaluated():
+    if keep == "last":
         return
-    weights = wave.policies()
-    for run, score in wave.evaluated().items():
+    scores = wave.evaluated()
+    weights = wave.policies() if scores else {}
+    for run in wave.own if scores or wave.has_stood_still else ():
         kept = Kept(path, run.number)
-        is_wanted = keep == "all" or best_of(kept.scores(before=wave.step) | {wave.step: score}) == wave.step
+        earlier = kept.scores(before=wave.step) if keep == "best" else {}
+        is_wanted = run in scores and (keep == "all" or best_of(earlier | {wave.step: scores[run]}) == wave.step)
         saved = _saved(run, wave.program, weights[run]) if is_wanted else None
         with writing(path):
             if saved:
-                kept.add(wave.step, saved, score)
-            else:
-                kept.discard([wave.step])  # an earlier attempt may have had its best here
+                kept.add(wave.step, saved, scores[run])
+            else:  # the run may have ended here before, or taken another course
+                kept.discard([wave.step])
+            kept.discard(earlier.keys() - _still_needed(earlier, wave))
 
 
-def drop_beaten(path: Path, runs: Sequence[Run], step: int) -> None:
-    """Once a checkpoint has `step`. The evaluation there does not count, since going on from it repeats that."""
-    for run in runs:
-        if run.settings.eval.keep == "best":
-            kept = Kept(path, run.number)
-            with suppress(OSError):
-                scores = kept.scores(before=step)
-                kept.discard(scores.keys() - {best_of(scores)})
+def _still_needed(earlier: Mapping[int, float], wave: Wave) -> set[int | None]:
+    """The best before each step that the run may go on from: this one, and those of its last two checkpoints."""
+    ends = [wave.step, *([] if wave.is_done else wave.saved_steps[-2:])]
+    return {best_of({step: score for step, score in earlier.items() if step < end}) for end in ends}
 
 
 def score_best(path: Path, manifest: Manifest, wave: Wave, outcomes: Mapping[Run, Outcome]) -> None:

@@ -23,13 +23,11 @@ class Saver:
         self._number = cluster.from_leader(catalog and catalog.next_number)
         self._thread = ThreadPoolExecutor(1)
         self._under_way: Checkpoint | None = None
-        self._then: Callable[[], None] = lambda: None
         self._writing: Future[Status] = self._thread.submit(dict)
 
-    def save(self, wave: Wave, then: Callable[[], None]) -> None:
-        """Returns once the arrays are off the device. The first process calls `then` once the checkpoint counts."""
+    def save(self, wave: Wave) -> None:
+        """Returns once the arrays are off the device."""
         self.finish()
-        self._then = then
         program, folder = wave.program, f"{self._number:06}"
         self._number += 1
         layout = layout_of(program.by_name(program.carry))
@@ -61,8 +59,6 @@ class Saver:
                 self._catalog.commit(checkpoint, self._keep)
             except OSError as error:
                 errors.append(str(error))
-            else:
-                self._then()
         if errors:
             self._catalog.discard(checkpoint.folder)
             self._warn(f"Could not save a checkpoint in {root_of(self._path)}; the last good one is kept. {errors[0]}")

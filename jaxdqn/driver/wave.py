@@ -98,6 +98,8 @@ class Wave:
         self._logging, self._evaluating = Cadence((log_period, eval_period), size), Cadence((eval_period,), size)
 
         self.iteration = self.program.first_iteration
+        self.saved_steps: list[int] = []  # of its checkpoints
+        self.has_stood_still = False  # in the last chunk, as it does once restored
         self._pace = 1.0  # the iterations that fit in a chunk
         self._just_restored = False
         self._live: list[Live] = []  # each run's environments, where they are outside the loop
@@ -108,6 +110,7 @@ class Wave:
         """Starts the runs, or restores them. All or none are in `sources`, at one iteration."""
         if source := sources.get(self.runs[0].number):
             self.iteration, self._just_restored = source.iteration, True
+            self.saved_steps.append(self.step)
         if not self._executor:
             return
         if source:
@@ -158,6 +161,7 @@ class Wave:
     def advance(self) -> Chunk:
         start, spans = self.iteration, self._next_spans()
         self.iteration, self._just_restored, self._scores = spans[-1].stop, False, None
+        self.has_stood_still = self.iteration == start
         if not self._executor:
             return Chunk([], 0.0)
         began = time.perf_counter()

@@ -8,6 +8,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 
 from jaxdqn.errors import InputError
@@ -29,6 +30,9 @@ class Weights(NamedTuple):
     state: dict[str, PyTree] = {}  # Flax's other collections, such as "batch_stats"
     extent: Any = None  # [2] of the returns, where the reward scale or a support is automatic. See `units`
     prior: dict[str, PyTree] = {}  # an ensemble's untrained "params", and any "state" of theirs
+
+    def are_finite(self) -> bool:
+        return all(np.isfinite(x).all() for x in jax.tree.leaves(self.params))
 
 
 class Scope(nn.Module):

@@ -21,7 +21,8 @@ def _fields(module: nn.Module) -> dict[str, Any]:
     for field in dataclasses.fields(module):
         if field.init and field.name != "parent":
             value = getattr(module, field.name)
-            is_initialiser = field.name.endswith("_init") and field.default is not dataclasses.MISSING
+            draws_weights = field.name.endswith("_init") and field.name != "carry_init"
+            is_initialiser = draws_weights and field.default is not dataclasses.MISSING
             try:
                 found[field.name] = _written(value)
             except _NotImportable:

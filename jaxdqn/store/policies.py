@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -76,7 +77,17 @@ class Kept:
         return sorted(int(path.stem) for path in self._folder.glob("*.npz") if path.stem.isdecimal())
 
     def scores(self, before: float = math.inf) -> dict[int, float]:
-        return {step: policy_file.read_score(self.path(step)) for step in self.steps() if step < before}
+        """NaN for a damaged file. One that training has just discarded is left out."""
+        scores = {}
+        for step in (step for step in self.steps() if step < before):
+            try:
+                scores[step] = policy_file.read_score(self.path(step))
+            except InputError as error:
+                warnings.warn(f"{error} It is passed over.", stacklevel=1)
+                scores[step] = math.nan
+            except FileNotFoundError:
+                continue
+        return scores
 
     def add(self, step: int, policy: SavedPolicy, score: float) -> None:
         _write(self.path(step), policy_file.encode(policy, score))
@@ -108,7 +119,7 @@ def _best(directory: Path, manifest: Manifest, run: int) -> Path:
     step = stored.best_step if manifest.is_done(run) else best_of(kept.scores())
     if step is None:
         raise InputError(f"run {run} has no evaluation with a score in {directory}.")
-    if not kept.path(step).exists():
+    if manifest.is_done(run) and not kept.path(step).exists():
         raise InputError(f"{kept.path(step)}, the best policy of run {run}, is missing.")
     return kept.path(step)
 
@@ -135,7 +146,10 @@ def load(directory: Path, manifest: Manifest, run: int, at: At = "last") -> Save
         path = _at_step(directory, manifest, run, int(at))
     else:
         raise bad_value("at", at, "expected 'last', 'best' or a step.")
-    return policy_file.read(path, manifest.values(run)["agent"])
+    try:
+        return policy_file.read(path, manifest.values(run)["agent"])
+    except FileNotFoundError:  # training has just found a better one
+        return load(directory, manifest, run, at)
 
 
 def is_step(at: object) -> bool:

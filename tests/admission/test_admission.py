@@ -167,7 +167,7 @@ def test_a_finished_result_stays_until_a_newer_one_replaces_it():
     tiny(changes={"steps": 4000}, seeds=[1], callbacks=[stop_at(3000)])
     columns = ["steps", "seeds", "unfinished", "iqm"]
     assert jaxdqn.report("out").scores[columns].iloc[0].tolist() == [2000, 3, 2, score]
-    (curve,) = comparison.curves(comparison.groups_of([jaxdqn.load_result("out")]), "loss")
+    curve = comparison.curve_of(*comparison.groups_of([jaxdqn.load_result("out")]), "loss")
     assert curve.shape[1] == 3 and curve.index[-1] == 2000
     last = tiny(changes={"steps": 4000}, seeds=3).summary
     assert list(last.step) == [4000] * 3

@@ -178,7 +178,7 @@ def test_jax_exports_a_policy_with_a_free_batch_size(name):
 
     def twice(obs):
         carry, actions = policy.step(policy.start(jax.tree.leaves(obs)[0].shape[0]), obs)
-        return actions, policy.q(obs, carry=carry), policy.predict(obs, carry=carry).support
+        return actions, policy.q(obs, carry=carry), policy.predict(obs, carry=carry).support, policy.features(obs)
 
     likes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), obs)
     restored = jax.export.deserialize(jax.export.export(jax.jit(twice))(likes).serialize())

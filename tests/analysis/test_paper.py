@@ -14,8 +14,9 @@ from PIL import Image
 
 import jaxdqn
 from jaxdqn import cli
-from jaxdqn.analysis import stats, typesetting
-from jaxdqn.analysis.published import read_peers, read_reference
+from jaxdqn.analysis import comparison, stats, typesetting
+from jaxdqn.analysis.peers import read_peers
+from jaxdqn.analysis.reference import read_reference
 from jaxdqn.store.text import shortened
 from tests.analysis.invented import write_run
 from tests.helpers import RESAVED
@@ -55,7 +56,8 @@ def test_a_reference_keeps_the_numbers_still_when_a_peer_is_added(monkeypatch, c
 
     options = "--reference reference.csv --peers peers.csv --label x Ours --order DQN --size 3.25x4 --out f/one"
     monkeypatch.setattr(sys, "argv", ["jaxdqn", "report", "a", *options.split(), "--label", ENVS[1], "Pong"])
-    cli.main()
+    with pytest.warns(UserWarning, match=r"aggregates leave out .*: x \(peers\)"):
+        cli.main()
     together = pd.read_csv("f/one-aggregate.csv", index_col="setting")
     assert together.index.tolist() == ["DQN", "Ours"] and together["mean"]["DQN"] == (2 + 0.5) / 2
     np.testing.assert_allclose(together.loc["Ours"], alone.iloc[0, 1:].astype(float))
@@ -78,12 +80,15 @@ def test_figures_come_back_with_their_labels_order_size_and_smoothing():
     assert made.scores.iqm.tolist() == [8, 4, 4] and {figure.get_figwidth() for figure in made.plots.values()} == {3.3}
     thresholds, shares = made.plots["profile"].axes[0].lines[2].get_data()
     np.testing.assert_array_equal(shares, np.mean([thresholds < 3, thresholds < 5], axis=0))
+    curves.savefig("again.pdf")
+    assert b"Type3" not in Path("again.pdf").read_bytes()
     bar = made.plots["intervals"].axes[0].patches[2]
     assert (bar.get_x(), bar.get_width()) == (3, 2)
     for options, message in [
         ({"labels": {"z": "Z"}}, "no setting or environment"),
         ({"labels": ["same", "same"]}, "both called 'same'"),
         ({"size": (640, 480)}, "inches"),
+        ({"size": (3, 1)}, "too low"),
         ({"smooth": 0.9}, "number of rows"),
         ({"reference": {"two": (0, 1)}}, "no row for 'one'"),
         ({"reference": {"one": (1, 1)}}, "a higher one"),
@@ -136,10 +141,11 @@ def test_a_file_as_people_save_it_gives_the_same_numbers(saved):
         return "f.csv"
 
     reference = read_reference(read("env,low,high\nBreakout,0.5,1234.5\nPong,-20.75,14\n"), ENVS)
-    assert list(reference.values()) == [(0.5, 1234.5), (-20.75, 14)]
+    assert [reference[env] for env in ENVS] == [(0.5, 1234.5), (-20.75, 14)]
     for text in (
         "env,agent,score\nBreakout,Café,1234.5\nPong,Café,-20.75\nPong,Café,3\nAlien,Café,1\n",
         "env,Café\nBreakout,1234.5\nPong,-20.75\nPong,3\n",
+        "env,agent,seed,score,std\nBreakout,Café,0,1234.5,1\nPong,,0,-20.75,2\n,,1,3,3\n,,mean,-9,4\n",
         "agent,steps,Breakout,Pong\nCafé,10M,1234.5,-20.75\nCafé,10M,n/a,3\n",
     ):
         found = [(x.env, x.setting, x.scores.tolist()) for x in read_peers(read(text), ENVS)]
@@ -165,6 +171,7 @@ def test_a_peers_curve_ends_in_its_scores():
         (b"env,a,b\nPong,0,1\n", "expected the columns env, low and high"),
         (b"env,low,high\nPonk,0,1\n", "no row for 'Pong'. Did you mean 'Ponk'"),
         (b"env,low,high\nCaf\xe9,0,1\n", "CSV UTF-8"),
+        (b"env,Random score\nPong,1\n", "expected the columns"),
         (b"", "needs a header"),
     ],
 )
@@ -172,3 +179,31 @@ def test_an_unclear_file_is_refused_with_its_cause(content, message):
     Path("f.csv").write_bytes(content)
     with pytest.raises(jaxdqn.InputError, match=message):
         read_reference("f.csv", ["Pong"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("env,seed,frames,score\nPong,0,1,1\nPong,0,2,5\n", "line 3: this seed of f already has a score. If 'frames'"),
+        ("env,variant,score\nPong,a,1\nPong,b,5\n", "may not be seeds. If 'variant'"),
+        ("env,Values,Values\n,A,B\nPong,1,2\n", "one header row"),
+        ("env,seed,step,score\nPong,0,1,1\nPong,0,,5\n", "line 3: this row has no step"),
+        ("env,agent,score\nPong,A,1\n,,22\n", "line 3: this row names no env or agent"),
+        ("env,step,score\nPong,0.125,1\n", "not clearly a count"),
+        ('env,score,note\nPong,1,"x\nPong,2,y\n', "Close its quotes"),
+        ("env,score\nBreakout,1\n", "could be Breakout-MinAtar or ALE/Breakout-v5"),
+        ("env,score\nPonk,1\n", "no results on Pong. Did you mean 'Ponk'"),
+    ],
+)
+def test_rows_that_may_not_be_seeds_are_refused(text, message):
+    Path("f.csv").write_text(text)
+    with pytest.raises(jaxdqn.InputError, match=message):
+        read_peers("f.csv", ["Pong", "Breakout-MinAtar", "ALE/Breakout-v5"])
+
+
+def test_with_a_reference_a_diverged_run_counts_the_same_beside_any_baseline():
+    write_run("a", {("one", "x"): [None, 10, 11]})
+    write_run("b", {("one", "y"): [-100, 3]})
+    groups = comparison.groups_of([jaxdqn.load_result(name) for name in "ab"])
+    assert comparison.entries_of(groups, lows={"one": 0})[0].scores.tolist() == [0, 10, 11]
+    assert comparison.entries_of(groups)[0].scores.tolist() == [-100, 10, 11]

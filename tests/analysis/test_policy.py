@@ -15,7 +15,7 @@ from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 
 import jaxdqn
 from jaxdqn.envs.render import renderer
-from jaxdqn.networks import inputs
+from jaxdqn.networks import inputs, recipes
 from jaxdqn.networks.qfunction import QFunction
 from jaxdqn.spec import Leaf, Spec
 from tests import toys
@@ -77,7 +77,7 @@ class Wide(nn.Module):
         return self.inner(x)
 
 
-def test_an_importable_instance_reloads_by_itself():
+def test_an_importable_instance_reloads_by_itself(monkeypatch):
     inner = nn.Sequential([nn.LayerNorm(epsilon=0.5), jax.numpy.tanh])
     objects = {
         "agent.network": Wide((5, 3), nn.gelu, inner, nn.initializers.orthogonal(2)),
@@ -92,6 +92,12 @@ def test_an_importable_instance_reloads_by_itself():
     )
     alone, *others = (policy.q(np.eye(4), carry=policy.start(4)) for policy in policies)
     np.testing.assert_array_equal([alone, alone], others)
+
+    assert recipes.write(nn.GRUCell(2, carry_init=nn.initializers.constant(1))) is None
+    monkeypatch.setattr(jax.numpy, "tanh", jax.numpy.sin)
+    for load in (jaxdqn.load_policy, jaxdqn.load_checkpoint):
+        with pytest.raises(jaxdqn.InputError, match="different code"):
+            load("out")
 
 
 def logged_losses(folder):

@@ -80,8 +80,9 @@ def test_a_report_works_while_training_goes_on():
     journal = Path("a/record/rows-1.jsonl")
     journal.write_text(journal.read_text()[:-3])
     assert jaxdqn.report("a").scores.iloc[0][["seeds", "unfinished", "iqm"]].tolist() == [2, 1, 3]
-    (curve,) = comparison.curves(comparison.groups_of([jaxdqn.load_result("a")]), "episode_return")
-    np.testing.assert_array_equal(curve, [[1, 2], [2, 4]])
+    (group,) = comparison.groups_of([jaxdqn.load_result("a")])
+    np.testing.assert_array_equal(comparison.curve_of(group, "episode_return"), [[1, 2], [2, 4]])
+    assert "(1 unfinished)" in Path("a/figures/episode_return-scores.tex").read_text()
     journal.write_text("")
     assert jaxdqn.report("a").figures[0].exists()
 

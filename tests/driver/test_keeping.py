@@ -96,6 +96,25 @@ def test_a_kill_changes_no_kept_policy(keep, monkeypatch):
     np.testing.assert_equal(arrays_of("killed"), arrays_of("whole"))
 
 
+def test_an_evaluation_between_the_usual_ones_competes_only_until_the_run_goes_on():
+    changes = {"eval.every_steps": 400, "eval.keep": "all", "horizon": 2000}
+    tiny("whole", changes)
+    stopped = tiny("staged", changes | {"steps": 1000}, callbacks=[stop_at(200)])
+    assert stopped.summary.best_step[0] == 200
+    tiny("staged", changes | {"steps": 1000})
+    assert Kept(Path("staged"), 0).steps() == [400, 800, 1000]
+    tiny("staged", changes)
+    np.testing.assert_equal(arrays_of("staged"), arrays_of("whole"))
+
+
+def test_a_damaged_best_policy_does_not_stop_training():
+    changes = EVERY | {"eval.keep": "best"}
+    tiny("out", changes, callbacks=[stop_at(400)])
+    Kept(Path("out"), 0).path(200).write_bytes(b"PK")
+    with pytest.warns(UserWarning, match="200.npz is damaged"):
+        assert tiny("out", changes).summary.best_step[0] > 200
+
+
 def test_the_best_of_an_abandoned_attempt_gives_way(monkeypatch):
     """On the host, a resumed run takes another course."""
     changes = EVERY | {"eval.keep": "best"}

@@ -1,0 +1,140 @@
+"""Other agents' results, from a table with a row for each score, or one as a paper prints it."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxdqn.analysis.comparison import Entry
+from jaxdqn.analysis.matching import ENV_TITLES, matching
+from jaxdqn.analysis.sheets import Cell, File, Line, Sheet, plain, read_sheet
+from jaxdqn.errors import suggest
+from jaxdqn.store.text import printable
+
+_KEYS = {
+    "env": ENV_TITLES,
+    "agent": ("agent", "setting", "algorithm", "algo", "method", "model", "config", "name"),
+    "seed": ("seed", "run"),
+    "step": ("step", "steps", "globalstep", "timestep", "timesteps"),
+}
+_SCORE = ("score", "return", "evalreturn", "finalreturn", "episodereturn", "episodicreturn")
+_LONE_SCORE = ("reward", "mean", "iqm", "value", "result")  # beside other columns, these could be a summary of them
+_REMARK = re.compile(r"|std(dev|err)?|sd|sem?|ci\d*|err(or)?|notes?|comments?|source|n|seeds")
+_SUMMARY = re.compile(r"mean|average|avg|median|iqm|std|sd|total|all|min|max")
+
+_MOST_POINTS = 200  # of a curve
+
+
+class _Layout(NamedTuple):
+    keys: dict[str, int]  # the columns that say which env, agent, seed and step a row is of
+    scores: dict[int, dict[str, str]]  # each column of scores, with the key that its title gives
+    unknown: list[int]  # the columns that are neither, nor remarks
+
+
+class _Record(NamedTuple):
+    env: str
+    agent: str
+    seed: str
+    score: Cell
+
+
+def _layout(sheet: Sheet, envs: Sequence[str]) -> _Layout:
+    keys = {key: column for key, titles in _KEYS.items() if (column := sheet.column(*titles)) is not None}
+    titles = {i: x for i, x in enumerate(sheet.header) if i not in keys.values() and not _REMARK.fullmatch(plain(x))}
+    score = sheet.column(*_SCORE, *(_LONE_SCORE if len(titles) == 1 else ()))
+    named = matching(envs, titles.values(), sheet.path)
+    if score is not None:
+        if "env" not in keys and len(envs) > 1:
+            raise sheet.refusal("needs a column called env, since the report has several.")
+        return _Layout(keys, {score: {}}, [i for i in titles if i != score])
+
+    across, down = ("env", "agent") if named else ("agent", "env")
+    if across in keys:
+        raise sheet.refusal(f"needs a column called score. It has {', '.join(sheet.header)[:200]}.")
+    if down not in keys and 0 not in keys.values() and sheet.header[0] not in named:
+        keys, titles = keys | {down: 0}, {i: title for i, title in titles.items() if i}
+    if len(set(titles.values())) < len(titles):
+        raise sheet.refusal(f"needs one header row, with a different {across} in each column.")
+    return _Layout(keys, {i: {across: title} for i, title in titles.items()}, [])
+
+
+def _named_lines(sheet: Sheet, keys: dict[str, int]) -> Iterator[tuple[Line, dict[str, str]]]:
+    """Merged cells are saved with their text in the first row alone. A row that sums up the seeds is passed over."""
+    merged = [key for key in keys if key != "step" and (key != "seed" or "step" in keys)]
+    above: dict[str, str] = {}
+    for line in sheet.lines:
+        own = {key: line.cells[column] for key, column in keys.items() if line.cells[column]}
+        if keys and not own:
+            raise sheet.refusal(f"this row names no {' or '.join(keys)}. Fill it in, or delete it.", line)
+        if not _SUMMARY.fullmatch(plain(own.get("seed", ""))):
+            above = {key: text for key, text in above.items() if key in merged} | own
+            yield line, above
+
+
+def _check_pool(sheet: Sheet, layout: _Layout, rows: pd.DataFrame) -> None:
+    """The rows of one agent on one environment must be nothing but its seeds, and their steps."""
+    lines = [cell.line for cell in rows.cell]
+    varying = [sheet.header[i] for i in layout.unknown if len({line.cells[i] for line in lines}) > 1]
+    advice = (
+        f" If {varying[0]!r} tells them apart, call it env, agent, seed or step; or else delete it." if varying else ""
+    )
+    repeated = (rows.duplicated(["seed", "step"]) & (rows.seed != "")).to_numpy()
+    if repeated.any():
+        raise sheet.refusal(f"this seed of {rows.agent.iloc[0]} already has a score.{advice}", lines[repeated.argmax()])
+    if varying and "seed" not in layout.keys:
+        raise sheet.refusal(f"{rows.agent.iloc[0]} has several rows, which may not be seeds.{advice}", lines[1])
+    if rows.step.isna().any() and rows.step.notna().any():
+        raise sheet.refusal("this row has no step, and others do.", lines[rows.step.isna().argmax()])
+
+
+def _entry(env: str, agent: str, rows: pd.DataFrame) -> Entry:
+    """A seed's score is its last. With no seeds named, each row at a step is another."""
+    if rows.step.isna().any():
+        return Entry(env, agent, rows.score.to_numpy(), None, is_peer=True)
+    seeds = rows.seed.where(rows.seed != "", rows.groupby("step").cumcount().astype(str))
+    by_seed = rows.assign(seed=seeds).sort_values("step").groupby("seed")
+    curve = None
+    if by_seed.size().max() > 1:
+        steps = np.unique(rows.step[rows.step >= by_seed.step.first().max()])
+        steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).astype(int))]
+        curve = pd.DataFrame(
+            {seed: own.set_index("step").score.reindex(steps, method="ffill") for seed, own in by_seed}
+        )
+    return Entry(env, agent, by_seed.score.last().to_numpy(), int(rows.step.max()), curve, is_peer=True)
+
+
+def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
+    """Its results on `envs`."""
+    sheet = read_sheet(Path(file).expanduser())
+    layout, unnamed = _layout(sheet, envs), {"env": envs[0], "agent": sheet.path.stem, "seed": ""}
+    records = []
+    for line, names in _named_lines(sheet, layout.keys):
+        for column, from_title in layout.scores.items():
+            keys = unnamed | names | from_title
+            records.append(_Record(keys["env"], keys["agent"], keys["seed"], Cell(line, column)))
+
+    listed = list(dict.fromkeys(record.env for record in records))
+    meant = matching(envs, listed, file)
+    missing = [env for env in envs if not any(env in own for own in meant.values())]
+    spare = [name for name in listed if name not in meant]
+    if not meant or (missing and spare):
+        reason = f"has no results on {missing[0]}. {suggest(missing[0], spare[:200])}"
+        if not meant:
+            raise sheet.refusal(reason)
+        warnings.warn(printable(f"{file} {reason}"), stacklevel=4)
+
+    records = [record._replace(env=env) for record in records for env in meant.get(record.env, ())]
+    table = pd.DataFrame(records, columns=["env", "agent", "seed", "cell"])
+    table["score"] = sheet.numbers(table.cell)
+    table = table.dropna(subset="score")
+    has_steps = "step" in layout.keys
+    table["step"] = sheet.counts(Cell(x.line, layout.keys["step"]) for x in table.cell) if has_steps else np.nan
+    entries = []
+    for (env, agent), rows in table.groupby(["env", "agent"], sort=False):
+        _check_pool(sheet, layout, rows)
+        entries.append(_entry(env, agent, rows))
+    return entries

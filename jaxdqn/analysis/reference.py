@@ -1,0 +1,59 @@
+"""The returns that scores are normalised by."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdqn.analysis.matching import ENV_TITLES, matching
+from jaxdqn.analysis.sheets import Cell, File, Sheet, plain, read_sheet
+from jaxdqn.analysis.summaries import Scales
+from jaxdqn.errors import InputError, bad_value, suggest
+
+_LOW = ("low", "random", "min", "worst")
+_HIGH = ("high", "human", "max", "best", "optimal", "expert", "reference")
+
+
+def _ends(sheet: Sheet, env: int) -> list[int]:
+    """The columns of the returns that are 0 and 1, or of the second alone."""
+    titles = {index: plain(title) for index, title in enumerate(sheet.header) if index != env}
+    low, high = ([i for i, title in titles.items() if title.startswith(words)] for words in (_LOW, _HIGH))
+    others = [index for index in titles if index not in (*low, *high)]
+    if not high and len(others) == 1:
+        high, others = others, []
+    if len(high) != 1 or len(low) > 1 or (others and not low):
+        raise sheet.refusal(f"expected the columns env, low and high, not {', '.join(sheet.header)[:200]}.")
+    return [*low, *high]
+
+
+def _rows(sheet: Sheet, envs: Sequence[str]) -> dict[str, Any]:
+    env = sheet.column(*ENV_TITLES) or 0
+    ends, wanted = _ends(sheet, env), matching(envs, (line.cells[env] for line in sheet.lines), sheet.path)
+    # The rows of other environments help to show the decimal mark, if they are numbers at all.
+    lines = [line for line in sheet.lines if line.cells[env] in wanted or sheet.has_numbers(line, ends)]
+    numbers = np.reshape(sheet.numbers(Cell(line, column) for line in lines for column in ends), (-1, len(ends)))
+    rows, seen = {}, dict[str, Any]()
+    for line, row in zip(lines, numbers.tolist(), strict=True):
+        name, pair = line.cells[env], (0.0, *row)[-2:]
+        if name in wanted and not np.array_equal(seen.setdefault(plain(name), pair), pair, equal_nan=True):
+            raise sheet.refusal(f"{name} is there twice, with different returns.", line)
+        rows[name] = pair
+    return rows
+
+
+def read_reference(reference: File | Scales, envs: Sequence[str]) -> Scales:
+    """It must have every one of `envs`, and may have others."""
+    if isinstance(reference, Mapping):
+        source, rows = "the reference", dict(reference)
+    else:
+        source, rows = str(reference), _rows(read_sheet(Path(reference).expanduser()), envs)
+    scales = {env: rows[name] for name, meant in matching(envs, rows, source).items() for env in meant}
+    for env in envs:
+        if env not in scales:
+            raise InputError(f"{source} has no row for {env!r}. {suggest(env, list(rows)[:200])}")
+        pair = scales[env]
+        if np.shape(pair) != (2,) or not all(map(math.isfinite, pair)) or pair[0] >= pair[1]:
+            raise bad_value(f"{source}: {env}", pair, "expected a low return, and a higher one.")
+    return scales
