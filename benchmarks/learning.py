@@ -3,7 +3,6 @@
 Training resumes from `runs/results`, so asking again only redraws the tables and plots.
 """
 
-import functools
 import itertools
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 import jaxdqn
+from benchmarks import original
 from jaxdqn.analysis import stats
 
 FIRST_SEED = 2000  # the presets and the defaults were chosen on seeds below this
@@ -28,9 +28,7 @@ SMALL_ENCODERS = {
     "impala": {"channels": [16], "blocks": 1},
     "hadamax": {"channels": [16], "kernels": [3], "pools": [2], "strides": [2]},
 }
-GAMES = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
 EPISODES = 100
-EPSILON, MAX_STEPS = 0.01, 20_000  # in the original MinAtar
 
 
 def train(name: str, config: Any, seeds: int, **options: Any) -> Any:
@@ -46,6 +44,10 @@ def scores(name: str, result: Any) -> pd.DataFrame:
     return result.summary.assign(config=name, env=envs)[["config", "env", "seed", "step", "status", "eval_return"]]
 
 
+def _draw(result: Any, path: Path) -> None:
+    jaxdqn.report(result, size=6.75).plots["curves"].savefig(path, dpi=200)
+
+
 def classic(out: Path) -> pd.DataFrame:
     return pd.concat(scores(name, train(name, name, 32)) for name in CLASSIC)
 
@@ -53,7 +55,7 @@ def classic(out: Path) -> pd.DataFrame:
 def defaults(out: Path) -> pd.DataFrame:
     """Only `env.id` and `steps` are set. Multiplied returns are divided again."""
     classics = train("defaults", jaxdqn.Trainer(steps=500_000), 8, sweep={"env.id": list(CLASSIC.values())})
-    jaxdqn.report(classics, out=out / "defaults")
+    _draw(classics, out / "defaults.png")
     tables = [scores("defaults", classics)]
     for task, factor in itertools.product(("CartPole", "Acrobot"), (1e-4, 1e4)):
         env = {"id": f"benchmarks.altered:Scaled{task}", "options": {"factor": factor}}
@@ -116,47 +118,30 @@ def runner(out: Path) -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def in_original_minatar(policy: Any, game: str, seed: int) -> dict[str, float]:
-    """Plays in the `minatar` package: six actions and sticky actions, which are its defaults."""
-    import minatar
-
-    rng = np.random.default_rng(seed)
-    envs = [minatar.Environment({"SpaceInvaders": "space_invaders"}.get(game, game.lower())) for _ in range(EPISODES)]
-    for env in envs:
-        env.seed(int(rng.integers(2**31)))
-        env.reset()
-    obs, returns, running = np.stack([env.state() for env in envs]), np.zeros(EPISODES), set(range(EPISODES))
-    for _ in range(MAX_STEPS):
-        actions = np.where(rng.random(EPISODES) < EPSILON, rng.integers(6, size=EPISODES), policy.act(obs))
-        for index in sorted(running):
-            reward, done = envs[index].act(actions[index])
-            returns[index], obs[index] = returns[index] + reward, envs[index].state()
-            running -= {index} if done else set()
-        if not running:
-            break
-    return {"original_return": returns.mean(), "original_cut": len(running)}
-
-
-def _minatar(preset: str, games: tuple[str, ...], seeds: int, **overrides: Any) -> tuple[Any, pd.DataFrame]:
-    sweep = {"env.id": [f"{game}-MinAtar" for game in games]}
-    result = train(preset, preset, seeds, sweep=sweep, overrides=overrides)
-    table, load = scores(preset, result), functools.partial(jaxdqn.load_policy, result.path)
-    rows = zip(result.runs, table.env, table.seed, strict=True)
-    played = [in_original_minatar(load(run), env.removesuffix("-MinAtar"), seed) for run, env, seed in rows]
-    return result, table.join(pd.DataFrame(played))
-
-
 def minatar(out: Path) -> pd.DataFrame:
-    result, table = _minatar("minatar-pqn", GAMES, 3, name="minatar-pqn")
-    jaxdqn.report(result, out=out / "minatar")
-    return table
+    result = train("minatar", "minatar", 3, sweep={"env.id": [f"{game}-MinAtar" for game in original.BEST_PUBLISHED]})
+    _draw(result, out / "minatar.png")
+    return _with_original(scores("minatar", result), result)
 
 
 def breakout(out: Path) -> pd.DataFrame:
-    return pd.concat(_minatar(f"minatar-{name}", ("Breakout",), 4)[1] for name in ("dqn", "iqn", "rainbow"))
+    results = {name: train(name, name, 2) for name in (f"minatar-{x}" for x in ("dqn", "iqn", "rainbow", "pqn"))}
+    return pd.concat(_with_original(scores(name, result), result) for name, result in results.items())
 
 
-SUITES = {suite.__name__: suite for suite in (classic, defaults, memory, parts, family, runner, minatar, breakout)}
+def _with_original(table: pd.DataFrame, result: Any) -> pd.DataFrame:
+    rows = zip(result.runs, table.env, table.seed, strict=True)
+    played = [original.play(jaxdqn.load_policy(result.path, run), env, seed) for run, env, seed in rows]
+    return table.join(pd.DataFrame(played))
+
+
+def craftax(out: Path) -> pd.DataFrame:
+    return scores("craftax-classic", train("craftax-classic", "craftax-classic", 3))
+
+
+SUITES = {
+    suite.__name__: suite for suite in (classic, defaults, memory, parts, family, runner, minatar, breakout, craftax)
+}
 
 
 @click.command()

@@ -1,17 +1,15 @@
 import gc
 import os
-from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
 
 from jaxdqn.runtime import compiled, fingerprint
+from tests.helpers import OLDER_EMITTERS, ROOT
 
-ROOT = Path(__file__).parents[1]
-
-# The tests spend most of their time compiling, and this level takes a third less. Child processes inherit it.
-os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=1"
+# The tests spend most of their time compiling, and each of these takes about a third off. Child processes inherit them.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=1 {OLDER_EMITTERS}"
 gc.set_threshold(100_000)  # tracing makes many objects, and JAX's caches make every full collection slow
 jax.config.update("jax_num_cpu_devices", 2)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)

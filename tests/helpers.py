@@ -14,6 +14,8 @@ import jaxdqn
 
 ROOT = Path(__file__).parents[1]
 
+OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""  # gone since
+
 TINY = {
     "steps": 2000,
     "env.id": "CartPole-v1",

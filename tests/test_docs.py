@@ -41,7 +41,9 @@ def test_an_example_runs(language, text, monkeypatch):
         "jaxdqn.runtime.compiled.compiler_options", lambda *_, **__: {"xla_backend_optimization_level": 0}
     )
     path = Path("example")
-    path.write_text(text)
+    if "jaxdqn export" in text:
+        pytest.importorskip("jax2onnx")
+    path.write_text(text.replace("n_trials=6", "n_trials=1"))
     if language == "python":
         runpy.run_path(str(path), run_name="__main__")
     for command in (

@@ -270,7 +270,7 @@ class Agent(Part):
 
     def without_unit(self, weights: Weights, x: jax.Array, degree: int) -> jax.Array:
         """`x`, which grows as rewards do to the power of `degree`, made the same for any unit of reward."""
-        has_unit = isinstance(self.reward_scale, str) and weights.extent is not None
+        has_unit = units.is_automatic(self.reward_scale) and weights.extent is not None
         return x / units.unit_of(weights.extent) ** degree if degree and has_unit else x
 
     def revalued(self, state: AgentState, factor: jax.Array) -> AgentState:
@@ -279,7 +279,7 @@ class Agent(Part):
 
     def _with_extent(self, state: AgentState, extent: jax.Array) -> AgentState:
         """Values are kept where output layers can make up for it. Before the first reward they meant nothing."""
-        online, is_automatic = state.online, isinstance(self.reward_scale, str)
+        online, is_automatic = state.online, units.is_automatic(self.reward_scale)
         growth = units.unit_of(extent) / units.unit_of(online.extent)
         state = state._replace(online=online._replace(extent=extent))
         if not (self.head.has_automatic_support if isinstance(self.head, OnSupport) else is_automatic):

@@ -64,7 +64,7 @@ class QFunction:
 
     @property
     def _has_unit(self) -> bool:
-        return isinstance(self.reward_scale, str)
+        return units.is_automatic(self.reward_scale)
 
     def _pass(self, extent: Any, role: Role, key: jax.Array | None) -> Pass:
         return Pass(self.network, self.spec.num_actions, self.scale, role, key, extent)

@@ -27,6 +27,10 @@ def in_units(reward: jax.Array, extent: jax.Array) -> jax.Array:
     return OUTPUT_AT_EXTENT * reward / jnp.where(reward == 0, 1, jnp.maximum(extent.max(), jnp.abs(reward)))
 
 
+def is_automatic(reward_scale: Any) -> bool:
+    return isinstance(reward_scale, str)
+
+
 def fixed_scale(reward_scale: Any) -> Any:
     """What rewards are multiplied by. An automatic scale leaves them alone, and changes the network's unit."""
-    return 1.0 if isinstance(reward_scale, str) else reward_scale
+    return 1.0 if is_automatic(reward_scale) else reward_scale

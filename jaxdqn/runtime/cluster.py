@@ -90,7 +90,8 @@ def join(launch: Launch) -> None:
     if local and address:
         address = address.replace("localhost", local)
         _keep_collectives_on(local)
-    devices.configure((count or 1) if local else int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1)))
+    sharing = launchers.processes_here() if launcher == "ompi" else 1  # Slurm gives each task cores of its own
+    devices.configure((count or 1) if local else sharing)
     jax.config.update("jax_enable_preemption_service", False)  # the training loop handles SIGTERM itself
     jax.distributed.initialize(
         address,

@@ -1,4 +1,5 @@
 import csv
+import os
 from pathlib import Path
 
 import jax
@@ -9,7 +10,7 @@ import jaxdqn
 from jaxdqn import loops
 from jaxdqn.analysis import comparison
 from jaxdqn.runtime import plan
-from tests.helpers import TINY, as_on_a_gpu, contents, finish, policy_bits, spawn, stop_at, tiny, train
+from tests.helpers import OLDER_EMITTERS, TINY, as_on_a_gpu, contents, finish, policy_bits, spawn, stop_at, tiny, train
 
 CNN = {"env.id": "Breakout-MinAtar", "agent.network": "cnn", "steps": 600}
 
@@ -129,7 +130,8 @@ def test_waves_fit_memory_and_keep_devices_busy(sizes, capacity, expected):
 
 
 @pytest.mark.slow
-def test_bits_repeat_alone_on_one_core_in_a_sweep_and_resumed():
+def test_bits_repeat_alone_on_one_core_in_a_sweep_and_resumed(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(OLDER_EMITTERS, ""))  # as users compile it
     settings = ["steps=12000", "eval.max_steps=20", "log.every_steps=50%", "eval.every_steps=100%", "--quiet"]
     script = "import jaxdqn; jaxdqn.run('out/config.toml', out='parts', callbacks=[lambda rows: True])"
     finish(spawn("train", "minatar-rainbow", *settings, "--seeds=3", "--out=out"))
