@@ -85,7 +85,7 @@ def test_a_diverged_run_harms_no_other_and_stays_in_the_statistics():
     assert list(scores.diverged) == [1, 0] and list(scores.seeds) == [1, 1]
     assert scores.iqm[0] == result.metrics[["episode_return", "eval_return"]].min().min()
     extended = tiny(changes={"steps": 2400}, sweep={"agent.lr": [1e30, 3e-3]})
-    curve = comparison.curve_of(comparison.Group("both", "", extended, [0, 1]), "eval_return")
+    curve = comparison.entries_of([comparison.Group("both", "", extended, [0, 1])], "eval_return")[0].curve
     assert curve.shape[1] == 2 and curve.loc[2400, 0] <= scores.iqm[0]
 
 
