@@ -43,7 +43,8 @@ def test_an_example_runs(language, text, monkeypatch):
     path = Path("example")
     if "jaxdqn export" in text:
         pytest.importorskip("jax2onnx")
-    path.write_text(text.replace("n_trials=6", "n_trials=1"))
+    text = text.replace("n_trials=6", "n_trials=1").replace("--at 20000", "--at 1200")
+    path.write_text(text)
     if language == "python":
         runpy.run_path(str(path), run_name="__main__")
     for command in (

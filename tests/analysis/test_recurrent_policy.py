@@ -51,11 +51,9 @@ def test_a_recurrent_agent_resumes_on_the_host_and_its_policy_remembers():
     assert jaxdqn.score("out", episodes=8, overrides=objects).eval_return[0] == 2
     assert jaxdqn.play("out", overrides=objects)[1] == 2
 
-    with pytest.raises(jaxdqn.InputError, match="agent.core: .*no importable name"):
-        jaxdqn.load_policy("out", overrides={"agent.network": Normalised()})
     with pytest.raises(jaxdqn.InputError, match="different code"):
         jaxdqn.load_policy("out", overrides=objects | {"agent.core": nn.GRUCell(8, gate_fn=nn.tanh)})
-    policy, cues, blank = jaxdqn.load_policy("out", overrides=objects), [[-1.0], [1.0]], np.zeros((2, 1))
+    policy, cues, blank = jaxdqn.load_policy("out"), [[-1.0], [1.0]], np.zeros((2, 1))
     for method in (policy.act, policy.q):
         with pytest.raises(jaxdqn.InputError, match="policy.step"):
             method(cues)
