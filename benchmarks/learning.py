@@ -49,7 +49,7 @@ def _draw(result: Any, path: Path) -> None:
 
 
 def classic(out: Path) -> pd.DataFrame:
-    return pd.concat(scores(name, train(name, name, 32)) for name in CLASSIC)
+    return pd.concat(scores(name, train(name, name, 100)) for name in CLASSIC)
 
 
 def defaults(out: Path) -> pd.DataFrame:

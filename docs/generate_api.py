@@ -26,7 +26,8 @@ SECTIONS = {
     "Agents": "jaxdqn:Agent jaxdqn:DQN jaxdqn:PQN jaxdqn.agents:AgentState",
     "Losses": "jaxdqn:Loss jaxdqn.losses:Pointwise jaxdqn.losses:td_target jaxdqn.networks.nets:Nets jaxdqn.spec:Batch "
     "jaxdqn.networks:Prediction jaxdqn.networks:pick",
-    "Networks": "jaxdqn.networks:Network jaxdqn:MLP jaxdqn:CNN jaxdqn.networks:Core jaxdqn.networks:Head",
+    "Networks": "jaxdqn.networks:Network jaxdqn:MLP jaxdqn:CNN jaxdqn.networks:Core jaxdqn.networks:Head "
+    "jaxdqn.networks:Scalar",
     "Other parts": "jaxdqn.bootstraps:Bootstrap jaxdqn.explorers:Explorer jaxdqn.replay:Replay jaxdqn.targets:Target "
     "jaxdqn.schedules:Schedule jaxdqn.envs:VectorEnv jaxdqn.envs:TimeStep",
     "Errors": "jaxdqn:InputError jaxdqn:RunError",

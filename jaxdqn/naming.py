@@ -35,7 +35,7 @@ def lookup(reference: Any) -> Any:
     if is_unnamed(reference):
         raise InputError(
             f"{reference} was a Python object with no importable name. Pass it again from Python "
-            "(as `overrides={KEY: object}`), or set this key to 'package.module:name'."
+            "(in `overrides`, under this key), or set this key to 'package.module:name'."
         )
     module, _, name = reference.partition(":")
     if not all(word.isidentifier() for word in f"{module}.{name}".split(".")):

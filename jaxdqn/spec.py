@@ -150,7 +150,10 @@ class Transition(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """B transitions of k <= n steps each, as a loss sees them."""
+    """B transitions of k <= n steps each, as a loss sees them. The observations are not scaled.
+
+    Under PQN, `reward` is the whole λ-return, `discount` is 0, and `next_obs` is the true successor one step later.
+    """
 
     obs: PyTree  # [B, ...]
     action: jax.Array  # [B] int32

@@ -93,7 +93,9 @@ class PQN(Agent, kind="pqn"):
     def resolve(self, spec: Spec, horizon: int) -> Self:
         if not isinstance(self.head, Scalar | HLGauss):
             raise bad_value(
-                "head", self.head.kind, "PQN's λ-returns are scalar. Use 'scalar', 'hl_gauss' or the 'dqn' agent."
+                "head",
+                self.head.kind or type(self.head).__name__,
+                "PQN's λ-returns are scalar. Use 'scalar', 'hl_gauss', a subclass of either, or the 'dqn' agent.",
             )
         if self.head.noisy:
             raise bad_value("head.noisy", True, "PQN reuses its acting values as targets, so they must be noise-free.")

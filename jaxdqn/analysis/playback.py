@@ -128,11 +128,16 @@ def play(
     epsilon: float = 0.0,
     seed: int = 0,
     max_steps: int = 500,
+    fps: float | None = None,
     overrides: Overrides = None,
     allow_code_change: bool = False,
 ) -> tuple[Path, float]:
     """Writes a GIF of one episode, of at most `max_steps`. Returns its path and the episode's return."""
     _check(epsilon, overrides)
+    if fps is not None and not 0.1 <= fps <= 50:
+        raise bad_value("fps", fps, "a GIF shows between 0.1 and 50 frames a second.")
+    if out and Path(out).suffix.lower() in (".mp4", ".webm", ".mov", ".avi", ".mkv"):
+        raise bad_value("out", str(out), "the film is a GIF. Name it .gif, and convert it with ffmpeg.")
     manifest = read_manifest(directory)
     policy = open_policy(Path(directory).expanduser(), manifest, run, at, overrides, allow_code_change)
     settings = _environment(manifest, run, overrides, policy)
@@ -171,5 +176,5 @@ def play(
         "jumanji",
     )
     milliseconds = 100 if moves_by_cells else 30 * min(settings.frame_skip, 2)
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps if fps else milliseconds, loop=0)
     return path, total

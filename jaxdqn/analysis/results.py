@@ -14,12 +14,15 @@ from jaxdqn.store.manifest import Manifest, read_manifest
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The tables of some runs of a directory."""
+    """The tables of some runs of a directory. It can be given wherever that directory can."""
 
     path: Path  # the directory
     runs: list[int]  # their numbers
     manifest: Manifest = dataclasses.field(repr=False)
     _history: History = dataclasses.field(repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @functools.cached_property
     def summary(self) -> pd.DataFrame:

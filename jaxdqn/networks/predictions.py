@@ -26,6 +26,7 @@ class Prediction(NamedTuple):
     taus: Any = None  # [B, M]
     unit: Any = None  # [] under an automatic reward scale, the value that an output of 1 stands for
     is_rescaled: Any = None  # not None under value rescaling
+    extra: Any = None  # [B, ...] whatever else a head of yours gives, as for an auxiliary loss
 
     @property
     def one(self) -> Any:

@@ -41,8 +41,10 @@ def test_a_policy_takes_raw_observations_and_answers_in_reward_units():
     with pytest.raises(jaxdqn.InputError, match="runs 0 to 0"):
         jaxdqn.load_policy("out", run=3)
 
-    played = Image.open(jaxdqn.play("out", epsilon=1)[0])
-    assert played.n_frames > 5 and played.size == (320, 240)
+    played = Image.open(jaxdqn.play(jaxdqn.load_result("out"), epsilon=1, fps=4)[0])
+    assert played.n_frames > 5 and played.size == (320, 240) and played.info["duration"] % 250 == 0
+    with pytest.raises(jaxdqn.InputError, match="is a GIF"):
+        jaxdqn.play("out", out="film.mp4")
 
 
 def test_an_unnamed_network_is_asked_for_and_scores_match_closed_forms():
