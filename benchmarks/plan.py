@@ -124,7 +124,8 @@ def plan(arguments: tuple[str, ...], runs: tuple[int, ...], kernels: bool, out: 
     rows = list(workloads(on_gpu=True))
     changes = read_pairs(x for x in arguments if "=" in x)
     on_device = [name for name in presets() if name != "atari"]
-    names = [name for x in arguments if "=" not in x for name in (on_device if x == "presets" else [x])] or rows
+    every_preset = [str(presets()[name]) if name in rows else name for name in on_device]  # a workload's name wins
+    names = [name for x in arguments if "=" not in x for name in (every_preset if x == "presets" else [x])] or rows
     for name in names:
         if name not in (*rows, *presets()) and not Path(name).is_file():
             raise click.UsageError(f"nothing on the device is called {name!r}. {suggest(name, [*rows, *on_device])}")

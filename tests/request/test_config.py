@@ -139,6 +139,7 @@ def test_a_users_optimiser_may_depend_on_the_parameters_names():
 
 def test_the_fixed_presets_exist():
     fixed = "cartpole acrobot mountaincar cartpole-iqn cartpole-rainbow cartpole-pqn runner atari"
+    fixed += " memory-chain deep-sea minatar craftax-classic craftax"
     assert {
         *fixed.split(),
         *(f"minatar-{name}" for name in ("dqn", "iqn", "rainbow", "pqn")),
