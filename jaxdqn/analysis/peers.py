@@ -1,6 +1,7 @@
 """Other agents' results, from a table with a row for each score, or one as a paper prints it."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -75,6 +76,11 @@ def _named_lines(sheet: Sheet, keys: dict[str, int]) -> Iterator[tuple[Line, dic
             yield line, above
 
 
+def _spelling(agent: str) -> str:
+    """The same for a name typed in another case, or with a full stop. Other marks count, as in DQN+."""
+    return unicodedata.normalize("NFKC", agent).casefold().rstrip(".")
+
+
 def _check_pool(sheet: Sheet, layout: _Layout, rows: pd.DataFrame) -> None:
     """The rows of one agent on one environment must be nothing but its seeds, and their steps."""
     lines = [cell.line for cell in rows.cell]
@@ -129,6 +135,7 @@ def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
 
     records = [record._replace(env=env) for record in records for env in meant.get(record.env, ())]
     table = pd.DataFrame(records, columns=["env", "agent", "seed", "cell"])
+    table["agent"] = table.agent.groupby(table.agent.map(_spelling)).transform("first")
     table["score"] = sheet.numbers(table.cell)
     table = table.dropna(subset="score")
     has_steps = "step" in layout.keys

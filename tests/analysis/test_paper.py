@@ -152,6 +152,11 @@ def test_a_file_as_people_save_it_gives_the_same_numbers(saved):
         assert found == [(ENVS[0], "Café", [1234.5]), (ENVS[1], "Café", [-20.75, 3])]
 
 
+def test_an_agents_name_may_be_typed_in_several_ways():
+    Path("f.csv").write_text("agent,score\nDQN,1\ndqn,2\nDQN.,3\nDQN+,4\n")
+    assert [(x.setting, x.scores.tolist()) for x in read_peers("f.csv", ["one"])] == [("DQN", [1, 2, 3]), ("DQN+", [4])]
+
+
 def test_a_peers_curve_ends_in_its_scores():
     Path("f.csv").write_text('seed,step,return\n1,2k,7\n0,"1,000",1\n1,1e3,2\n0,2000,5\n')
     (entry,) = read_peers("f.csv", ["one"])
