@@ -120,6 +120,10 @@ def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
     records = []
     for line, names in _named_lines(sheet, layout.keys):
         for column, from_title in layout.scores.items():
+            if "env" in layout.keys and "env" not in names:  # such as a row of units
+                if sheet.has_numbers(line, [column]):
+                    raise sheet.refusal("this row names no env. Fill it in, or delete it.", line)
+                continue
             keys = unnamed | names | from_title
             records.append(_Record(keys["env"], keys["agent"], keys["seed"], Cell(line, column)))
 

@@ -145,7 +145,7 @@ def test_a_file_as_people_save_it_gives_the_same_numbers(saved):
     for text in (
         "env,agent,score\nBreakout,Café,1234.5\nPong,Café,-20.75\nPong,Café,3\nAlien,Café,1\n",
         "env,Café\nBreakout,1234.5\nPong,-20.75\nPong,3\n",
-        "env,agent,seed,score,std\nBreakout,Café,0,1234.5,1\nPong,,0,-20.75,2\n,,1,3,3\n,,mean,-9,4\n",
+        "env,agent,seed,score,std\n,,-,-,-\nBreakout,Café,0,1234.5,1\nPong,,0,-20.75,2\n,,1,3,3\n,,mean,-9,4\n",
         "agent,steps,Breakout,Pong\nCafé,10M,1234.5,-20.75\nCafé,10M,n/a,3\n",
     ):
         found = [(x.env, x.setting, x.scores.tolist()) for x in read_peers(read(text), ENVS)]
@@ -194,6 +194,7 @@ def test_an_unclear_file_is_refused_with_its_cause(content, message):
         ("env,Values,Values\n,A,B\nPong,1,2\n", "one header row"),
         ("env,seed,step,score\nPong,0,1,1\nPong,0,,5\n", "line 3: this row has no step"),
         ("env,agent,score\nPong,A,1\n,,22\n", "line 3: this row names no env or agent"),
+        ("env,agent,score\n,A,1\nPong,A,2\n", "line 2: this row names no env"),
         ("env,step,score\nPong,0.125,1\n", "not clearly a count"),
         ('env,score,note\nPong,1,"x\nPong,2,y\n', "Close its quotes"),
         ("env,score\nBreakout,1\n", "could be Breakout-MinAtar or ALE/Breakout-v5"),
