@@ -7,7 +7,7 @@ import re
 import sys
 import tomllib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -103,12 +103,18 @@ def _inches(text: str) -> Any:
     return [_value(side) for side in re.split("[x×,]", text)]
 
 
-_at = click.option(
-    "--at", default="last", type=_value, metavar="last|best|STEP", help="Which policy, of those that eval.keep saved."
-)
-_edited = click.option(
-    "--allow-code-change", is_flag=True, help="Use the weights although the network has been edited."
-)
+def _on_saved_policies(command: Callable[..., None]) -> Callable[..., None]:
+    """What `eval`, `play` and `export` all take."""
+    which = "Which policy, of those that eval.keep saved."
+    shared = (
+        click.argument("directory", metavar="DIR"),
+        click.argument("settings", nargs=-1, metavar="[KEY=VALUE]..."),
+        click.option("--at", default="last", type=_value, metavar="last|best|STEP", help=which),
+        click.option("--allow-code-change", is_flag=True, help="Use the weights although the network has been edited."),
+    )
+    for parameter in reversed(shared):
+        command = parameter(command)
+    return command
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -181,30 +187,24 @@ def report(directories: tuple[str, ...], labels: tuple[tuple[str, str], ...], **
 
 
 @program.command("eval")
-@click.argument("directory", metavar="DIR")
-@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@_on_saved_policies
 @click.option("--run", "runs", type=int, multiple=True, help="Score this run. Repeatable. By default, all.")
-@_at
 @click.option("--episodes", type=int, help="How many each policy plays. By default, 100.")
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
-@_edited
 def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Score saved policies, without learning."""
     _show("Mean over episodes", jaxdqn.score(directory, overrides=read_pairs(settings), **options))
 
 
 @program.command()
-@click.argument("directory", metavar="DIR")
-@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@_on_saved_policies
 @click.option("--run", default=0, show_default=True)
-@_at
 @click.option("--out", metavar="FILE", help="The GIF to write. By default, in DIR.")
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @click.option("--max-steps", type=click.IntRange(1, 10_000), default=500, show_default=True)
 @click.option("--fps", type=float, help="Frames a second. By default 10 for grids, and about 30 otherwise.")
-@_edited
 def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Write a GIF of a saved policy playing."""
     path, total = jaxdqn.play(directory, overrides=read_pairs(settings), **options)
@@ -212,12 +212,9 @@ def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
 
 
 @program.command()
-@click.argument("directory", metavar="DIR")
-@click.argument("settings", nargs=-1, metavar="[KEY=VALUE]...")
+@_on_saved_policies
 @click.option("--run", default=0, show_default=True)
-@_at
 @click.option("--out", metavar="FILE", help="The model to write. By default, in DIR.")
-@_edited
 def export(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Write a saved policy as ONNX, to run without JAX."""
     click.echo(printable(f"The model is {jaxdqn.export(directory, overrides=read_pairs(settings), **options)}"))

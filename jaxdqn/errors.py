@@ -26,8 +26,12 @@ def bad_value(key: str, value: object, reason: str) -> InputError:
     return InputError(f"= {shown if len(shown) <= 200 else shown[:200] + '...'}: {reason}", key)
 
 
+def how_to_install(extra: str) -> str:
+    return f'In the jaxdqn checkout: pip install ".[{extra}]"'
+
+
 def missing_extra(what: str, extra: str) -> InputError:
-    return InputError(f'{what} needs its extra. In the jaxdqn checkout: pip install ".[{extra}]"')
+    return InputError(f"{what} needs its extra. {how_to_install(extra)}")
 
 
 @contextmanager

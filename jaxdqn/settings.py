@@ -6,6 +6,7 @@ so a sweep over them compiles once; other fields are static unless marked `TRACE
 
 import dataclasses
 import functools
+import numbers
 import re
 import types
 import typing
@@ -53,6 +54,10 @@ else:
 
 
 P = TypeVar("P", bound="Part")
+
+
+def is_whole_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
 
 
 def multiple_of(unit: Any, setting: Any, default: float) -> Any:

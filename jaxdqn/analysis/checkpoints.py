@@ -15,10 +15,11 @@ from jaxdqn.naming import is_unnamed
 from jaxdqn.policy import Policy
 from jaxdqn.request.request import experiment_of
 from jaxdqn.runtime.program import Program
+from jaxdqn.settings import is_whole_number
 from jaxdqn.store import policies
 from jaxdqn.store.checkpoints import Catalog, Checkpoint
 from jaxdqn.store.manifest import Manifest, read_manifest
-from jaxdqn.store.policies import At, is_step
+from jaxdqn.store.policies import At
 from jaxdqn.trainer import TrainState
 
 
@@ -32,7 +33,7 @@ class Snapshot(NamedTuple):
 
 
 def find_checkpoint(directory: Path, manifest: Manifest, run: int, at: At) -> Checkpoint:
-    if at != "last" and not is_step(at):
+    if at != "last" and not is_whole_number(at):
         raise bad_value("at", at, "expected 'last' or the step of a checkpoint.")
     catalog, size = Catalog(directory), manifest.steps_per_iteration(manifest.check_number(run, directory))
     saved = catalog.of_run(run)
@@ -48,7 +49,7 @@ def find_checkpoint(directory: Path, manifest: Manifest, run: int, at: At) -> Ch
 
 
 def _program(manifest: Manifest, run: int, overrides: Overrides) -> Program:
-    point = manifest.settings[manifest.runs[run].setting]
+    point = manifest.point(run)
     table = with_objects(point.values, point, flatten(nest(overrides or {})))
     # These hold no state, so they need not be at hand.
     table = table | {"eval": table["eval"] | {"measure": None}}

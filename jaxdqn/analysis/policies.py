@@ -109,7 +109,7 @@ def open_policy(
     directory: Path, manifest: Manifest, run: int, at: At, overrides: Overrides, allow_code_change: bool
 ) -> Policy:
     """`overrides` outside `agent` are left to the caller."""
-    saved, point = policies.load(directory, manifest, run, at), manifest.settings[manifest.runs[run].setting]
+    saved, point = policies.load(directory, manifest, run, at), manifest.point(run)
     given = flatten({"agent": nest(overrides or {}).get("agent", {})})
     q_function = _in_trained_form(_rebuild(saved, point, given), saved).q_function(saved.spec)
     if not allow_code_change and _is_edited(saved, q_function):

@@ -1,6 +1,7 @@
 """`jaxdqn.load_replay`: a checkpoint's replay, read a piece at a time by the code that training reads it with."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,12 +72,16 @@ class _Reader:
     ticks: int  # the steps that each environment has taken
     reward_scale: float
 
+    @functools.cached_property
+    def _likes(self) -> ReplayState:
+        return jax.eval_shape(lambda: self.replay.init(self.spec))
+
     def layout(self) -> dict[str, Any]:
-        tree = {"agent": {"memory": jax.eval_shape(lambda: self.replay.init(self.spec))}}
+        tree = {"agent": {"memory": self._likes}}
         return dict(zip(array_names(tree), jax.tree.leaves(tree), strict=True))
 
     def state(self, stored: dict[str, Any]) -> ReplayState:
-        structure: Any = jax.tree.structure(jax.eval_shape(lambda: self.replay.init(self.spec)))
+        structure: Any = jax.tree.structure(self._likes)
         return structure.unflatten(_OnDisk(stored[name]) for name in self.layout())
 
     def pieces(self, state: ReplayState, size: int) -> Iterator[Transitions]:
@@ -110,7 +115,7 @@ class _Reader:
 
 
 def _reader(manifest: Manifest, run: int, checkpoint: Checkpoint, overrides: Overrides) -> _Reader:
-    point = manifest.settings[manifest.runs[run].setting]
+    point = manifest.point(run)
     agent = point.values["agent"]
     if "replay" not in agent:
         raise InputError(f"run {run} has no replay. `load_checkpoint` gives all that its agent keeps.")

@@ -47,7 +47,7 @@ Callback = Callable[[list[LoggedRow]], Any]
 """Gets the rows that were just added to metrics.csv. Returning True, and nothing else, stops training."""
 
 
-def groups_of(points: list[StoredPoint]) -> Groups:
+def group_names(points: list[StoredPoint]) -> Groups:
     """Each point's, worked out when first asked for."""
     return functools.cache(lambda: setting_names([(point.values["name"], point.labels) for point in points]))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdqn.driver.callbacks import Callback, LoggedRow, groups_of, is_true
+from jaxdqn.driver.callbacks import Callback, LoggedRow, group_names, is_true
 from jaxdqn.driver.policies import keep_evaluated, save_policy, score_best
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver, Status
@@ -59,7 +59,7 @@ class Driver:
     _results_due: float | None = None  # when the results not yet in the manifest's file should be written
 
     def __post_init__(self) -> None:
-        self._groups = groups_of(self.manifest.settings)
+        self._groups = group_names(self.manifest.settings)
 
     def train(self, rounds: list[list[Placement]]) -> None:
         executables = Executables(placement for placements in rounds for placement in placements)

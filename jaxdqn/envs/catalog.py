@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxdqn.envs import own, tallies
 from jaxdqn.envs.source import Source
-from jaxdqn.errors import InputError, bad_value, under
+from jaxdqn.errors import InputError, bad_value, how_to_install, under
 from jaxdqn.naming import is_unnamed, lookup, name_of
 from jaxdqn.stepping.generators import seeded
 
@@ -31,7 +31,7 @@ MINIGRID_IDS = ("MiniGrid-", "BabyAI-")
 
 def require(package: str, extra: str, reference: Any) -> ModuleType:
     if importlib.util.find_spec(package) is None:
-        raise bad_value("id", reference, f'needs the {extra} extra. In the jaxdqn checkout: pip install ".[{extra}]"')
+        raise bad_value("id", reference, f"needs the {extra} extra. {how_to_install(extra)}")
     return importlib.import_module(package)
 
 

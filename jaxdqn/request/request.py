@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -16,7 +15,7 @@ from jaxdqn.request.config import read_config
 from jaxdqn.request.experiment import Experiment, experiment_class
 from jaxdqn.request.identity import FREE_KEYS
 from jaxdqn.request.sweep import MAX_RUNS, Point, Sweep, expand
-from jaxdqn.settings import to_table
+from jaxdqn.settings import is_whole_number, to_table
 from jaxdqn.trainer import Trainer
 
 Config = Trainer | str | os.PathLike[str]
@@ -44,16 +43,12 @@ class Run:
     settings: Experiment  # resolved
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
-
-
 def _seeds(seeds: Any) -> list[int]:
-    listed = range(int(seeds)) if _is_whole(seeds) else seeds if isinstance(seeds, Iterable) else []
+    listed = range(int(seeds)) if is_whole_number(seeds) else seeds if isinstance(seeds, Iterable) else []
     listed = list(itertools.islice(listed, MAX_RUNS + 1))
     if len(listed) > MAX_RUNS:
         raise InputError(f"an experiment has at most {MAX_RUNS:,} runs.", "seeds")
-    if not listed or not all(_is_whole(seed) and 0 <= seed < 2**32 for seed in listed):
+    if not listed or not all(is_whole_number(seed) and 0 <= seed < 2**32 for seed in listed):
         raise bad_value("seeds", seeds, "expected a count of 1 or more, or a list of seeds from 0 to 2^32 - 1.")
     return list(dict.fromkeys(map(int, listed)))
 

@@ -111,9 +111,12 @@ class Manifest(_Model):
         names = [name for name in Outcome.model_fields if keeps_best or not name.startswith("best_")]
         return self.identity(run) | {name: getattr(stored, name) for name in names}
 
+    def point(self, run: int) -> StoredPoint:
+        return self.settings[self.runs[run].setting]
+
     def values(self, run: int) -> dict[str, Any]:
         """Its resolved settings."""
-        return self.settings[self.runs[run].setting].values
+        return self.point(run).values
 
     def steps_per_iteration(self, run: int) -> int:
         return self.values(run)["env"]["num_envs"] * self.values(run)["agent"]["rollout_steps"]

@@ -1,13 +1,13 @@
 """Where policies are saved. The last has a copy in the record, and those that `eval.keep` adds are there alone."""
 
 import math
-import numbers
 import warnings
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from jaxdqn.errors import InputError, bad_value
+from jaxdqn.settings import is_whole_number
 from jaxdqn.store import policy_file
 from jaxdqn.store.files import read_if_there, replacing
 from jaxdqn.store.journal import RECORD
@@ -142,7 +142,7 @@ def load(directory: Path, manifest: Manifest, run: int, at: At = "last") -> Save
     manifest.check_number(run, directory)
     if at in ("last", "best"):
         path = (_last if at == "last" else _best)(directory, manifest, run)
-    elif is_step(at):
+    elif is_whole_number(at):
         path = _at_step(directory, manifest, run, int(at))
     else:
         raise bad_value("at", at, "expected 'last', 'best' or a step.")
@@ -152,10 +152,6 @@ def load(directory: Path, manifest: Manifest, run: int, at: At = "last") -> Save
         return load(directory, manifest, run, at)
 
 
-def is_step(at: object) -> bool:
-    return isinstance(at, numbers.Real) and not isinstance(at, bool) and at % 1 == 0
-
-
 def file_name(run: int, at: At) -> str:
     """For what is made from a policy, without a suffix."""
-    return f"run-{run}" if at == "last" else f"run-{run}-{int(at) if is_step(at) else at}"
+    return f"run-{run}" if at == "last" else f"run-{run}-{int(at) if is_whole_number(at) else at}"
