@@ -12,6 +12,8 @@ VARIANCE_FLOOR = 1e-6
 CLIP = 10.0
 WIDEST_BOUNDS = 1000.0  # beyond this, a declared bound is a stand-in for infinity
 MOST_DEVIATIONS = 16.0  # loose bounds may shrink an input only this far
+MANY_FLAGS = 32  # from this many entries declared to lie in [0, 1], a vector is taken to hold one-hot codes
+ONLY_CENTRED = -1.0  # the `radius` of such an entry
 
 
 class Moments(NamedTuple):
@@ -19,7 +21,7 @@ class Moments(NamedTuple):
     variance: jax.Array
     batches: jax.Array  # [] float32, so it cannot overflow
     middle: jax.Array  # of the declared bounds
-    radius: jax.Array  # half their width, or 0 where there are none
+    radius: jax.Array  # half their width; 0 where there are none, or `ONLY_CENTRED`
 
 
 Stats = dict[str, Moments]
@@ -49,11 +51,19 @@ def _floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
     return x * (1 / (leaf.top or 255)) if leaf.top or leaf.dtype == "uint8" else x
 
 
+def _box(low: float, high: float, has_many_flags: bool) -> tuple[float, float]:
+    """An entry's middle and radius.
+
+    Mapped to ±1, every flag that is off would be -1, and their sum would drown the few that are on.
+    """
+    if has_many_flags and (low, high) == (0, 1):
+        return 0, ONLY_CENTRED
+    return ((low + high) / 2, (high - low) / 2) if max(-low, high) <= WIDEST_BOUNDS else (0, 0)
+
+
 def init_stats(spec: Spec) -> Stats:
-    boxes = [
-        ((low + high) / 2, (high - low) / 2) if max(-low, high) <= WIDEST_BOUNDS else (0, 0)
-        for low, high in spec.bounds * spec.frame_stack
-    ]
+    has_many_flags = spec.bounds.count((0, 1)) >= MANY_FLAGS
+    boxes = [_box(low, high, has_many_flags) for low, high in spec.bounds * spec.frame_stack]
 
     def start(leaf: Leaf) -> Moments:
         shape = (*leaf.shape[:-1], leaf.shape[-1] * (leaf.categories or 1))
@@ -84,7 +94,7 @@ def _normalise(x: jax.Array, moments: Moments) -> jax.Array:
     """
     mean, variance, _, middle, radius = moments
     deviation = jnp.sqrt(jnp.maximum(variance, VARIANCE_FLOOR))
-    width = jnp.clip(radius, deviation, MOST_DEVIATIONS * deviation)
+    width = jnp.where(radius == ONLY_CENTRED, 1, jnp.clip(radius, deviation, MOST_DEVIATIONS * deviation))
     centre = jnp.where(radius > 0, jnp.clip(middle, mean - width, mean + width), mean)
     return jnp.clip((x - centre) / width, -CLIP, CLIP)
 
