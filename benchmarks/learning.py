@@ -14,6 +14,7 @@ import pandas as pd
 
 import jaxdqn
 from benchmarks import original
+from benchmarks.race import race_to_pass
 from jaxdqn.analysis import stats
 
 FIRST_SEED = 2000  # the presets and the defaults were chosen on seeds below this
@@ -124,6 +125,11 @@ def minatar(out: Path) -> pd.DataFrame:
     return _with_original(scores("minatar", result), result)
 
 
+def race(out: Path) -> pd.DataFrame:
+    """A timing, so it trains afresh each time, and needs an idle machine."""
+    return pd.DataFrame(race_to_pass(game, FIRST_SEED) for game in original.BEST_PUBLISHED)
+
+
 def breakout(out: Path) -> pd.DataFrame:
     results = {name: train(name, name, 2) for name in (f"minatar-{x}" for x in ("dqn", "iqn", "rainbow", "pqn"))}
     return pd.concat(_with_original(scores(name, result), result) for name, result in results.items())
@@ -140,7 +146,8 @@ def craftax(out: Path) -> pd.DataFrame:
 
 
 SUITES = {
-    suite.__name__: suite for suite in (classic, defaults, memory, parts, family, runner, minatar, breakout, craftax)
+    suite.__name__: suite
+    for suite in (classic, defaults, memory, parts, family, runner, minatar, race, breakout, craftax)
 }
 
 

@@ -10,17 +10,17 @@ BEST_PUBLISHED = {"Asterix": 50, "Breakout": 14.4, "Freeway": 61, "Seaquest": 20
 EPISODES, EPSILON, MAX_STEPS = 100, 0.01, 20_000
 
 
-def play(policy: Any, env_id: str, seed: int) -> dict[str, float]:
+def play(policy: Any, env_id: str, seed: int, episodes: int = EPISODES) -> dict[str, float]:
     import minatar
 
     game, rng = env_id.removesuffix("-MinAtar"), np.random.default_rng(seed)
-    envs = [minatar.Environment({"SpaceInvaders": "space_invaders"}.get(game, game.lower())) for _ in range(EPISODES)]
+    envs = [minatar.Environment({"SpaceInvaders": "space_invaders"}.get(game, game.lower())) for _ in range(episodes)]
     for env in envs:
         env.seed(int(rng.integers(2**31)))
         env.reset()
-    obs, returns, running = np.stack([env.state() for env in envs]), np.zeros(EPISODES), set(range(EPISODES))
+    obs, returns, running = np.stack([env.state() for env in envs]), np.zeros(episodes), set(range(episodes))
     for _ in range(MAX_STEPS):
-        actions = np.where(rng.random(EPISODES) < EPSILON, rng.integers(6, size=EPISODES), policy.act(obs))
+        actions = np.where(rng.random(episodes) < EPSILON, rng.integers(6, size=episodes), policy.act(obs))
         for index in sorted(running):
             reward, done = envs[index].act(actions[index])
             returns[index], obs[index] = returns[index] + reward, envs[index].state()

@@ -204,7 +204,7 @@ def evaluate(directory: str, settings: tuple[str, ...], **options: Any) -> None:
 @click.option("--epsilon", default=0.0, show_default=True, help="The chance of a random action.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @click.option("--max-steps", type=click.IntRange(1, 10_000), default=500, show_default=True)
-@click.option("--fps", type=float, help="Frames a second. By default 10 for grids, and about 30 otherwise.")
+@click.option("--fps", type=float, help="Frames a second. By default render_fps, or 10 for grids, or about 30.")
 def play(directory: str, settings: tuple[str, ...], **options: Any) -> None:
     """Write a GIF of a saved policy playing."""
     path, total = jaxdqn.play(directory, overrides=read_pairs(settings), **options)

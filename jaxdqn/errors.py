@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+ALLOW_CODE_CHANGE = "--allow-code-change (in Python, allow_code_change=True)"
+
 
 class InputError(ValueError):
     """Something the user asked for is refused. `key` is the dotted path at fault, if there is one."""

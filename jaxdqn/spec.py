@@ -162,6 +162,8 @@ class Batch(NamedTuple):
     next_obs: PyTree  # [B, ...] k steps later; zeros after a termination, where replay keeps single frames
     weight: jax.Array  # [B] importance weights
     position: jax.Array  # [B] int32, where in replay each came from
+    first_reward: Any = None  # [B] that of the first step alone, as an auxiliary loss may predict it
+    terminated: Any = None  # [B] bool, whether `next_obs` ends the episode, other than by a time limit
 
 
 def stack_frames(frames: Sequence[PyTree]) -> PyTree:

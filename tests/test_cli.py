@@ -50,7 +50,8 @@ def test_values_are_read_as_people_type_them():
 
 def test_train_report_eval_and_play(command):
     output = command(*tiny_arguments(), "--seed", "7", "--sweep", "agent.lr=1e-3,.01", "--out", "out", "--seed", "2")
-    assert "CPU" in output and "steps/s" in output and "\r" not in output and "\x1b" not in output
+    assert output.index("CPU") < output.index("Compiling") < output.index("steps/s")
+    assert "\r" not in output and "\x1b" not in output
     summary = jaxdqn.load_result("out").summary
     assert list(zip(summary["agent.lr"], summary.seed, strict=True)) == [
         (1e-3, 7),

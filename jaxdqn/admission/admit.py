@@ -28,7 +28,7 @@ class Admitted:
     base: Experiment
     programs: dict[Run, Program]  # of each requested run
     notes: list[str]  # what the history should record of this start
-    kept: list[str]  # a note of any older defaults that the directory keeps
+    remarks: list[str]  # what to tell the user of the directory: older defaults that it keeps, or why it is new
     is_resized: bool  # whether `steps` differs from what the directory had
 
     @property
@@ -67,13 +67,14 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
     notes = check_code(manifest, programs, allow_code_change)
     older = kept_defaults(request, manifest) | former_defaults(base.update(request.points[0]), manifest)
     listed = ", ".join(f"{key} = {value!r}" for key, value in older.items())
-    kept = [f"keeps {listed}, as the defaults were when it began"] if older else []
+    remarks = [f"keeps {listed}, as the defaults were when it began"] if older else []
 
     by_run = {run: programs[manifest.runs[run.number].setting] for run in runs}
     for name in {name for program in programs.values() for name in program.learned} & set(request.keys):
         raise InputError("is both a swept setting and a metric, which would share a column. Rename one.", name)
     check_origins(manifest, by_run)
-    return Admitted(path, found, manifest, base, by_run, notes, kept, steps_before not in (None, manifest.steps(0)))
+    is_resized = steps_before not in (None, manifest.steps(0))
+    return Admitted(path, found, manifest, base, by_run, notes, remarks, is_resized)
 
 
 def _numbered(stem: str) -> tuple[list[Path], Path]:
@@ -94,7 +95,7 @@ def _default_paths(request: Request) -> tuple[list[Path], Path]:
 
 def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitted:
     """Without `out`, the directory is named after the settings, and numbered if their code has changed."""
-    traced = _Programs()
+    traced, remarks = _Programs(), []
     if out is None:
         used, unused = _default_paths(request)
         for path in used:
@@ -103,7 +104,10 @@ def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitt
             except Mismatch:
                 continue
         out = used[-1] if used and allow_code_change else unused
+        if used and out == unused:
+            remarks.append(f"is new, since the code or a setting differs from that of {used[-1]}")
     try:
-        return _admit(request, out, traced, allow_code_change)
+        admitted = _admit(request, out, traced, allow_code_change)
     except Mismatch as mismatch:
         raise InputError(f"{out} {mismatch}") from None
+    return dataclasses.replace(admitted, remarks=remarks + admitted.remarks)

@@ -4,6 +4,7 @@ import functools
 import sys
 
 from jaxdqn.admission.reconcile import Mismatch
+from jaxdqn.errors import ALLOW_CODE_CHANGE
 from jaxdqn.runtime import fingerprint
 from jaxdqn.runtime.program import Program
 from jaxdqn.store.manifest import Code, Manifest
@@ -41,7 +42,7 @@ def check_code(manifest: Manifest, programs: dict[int, Program], allow_change: b
         if is_edited and not allow_change:
             raise Mismatch(
                 "was trained with different code: the loss, network, optimiser or environment has been edited. "
-                "Use another --out, or --allow-code-change to go on with the new code."
+                f"Use another `out` directory, or go on with the new code by {ALLOW_CODE_CHANGE}."
             )
         if is_edited:
             notes.append("went on with changed code")

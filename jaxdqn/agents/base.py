@@ -77,7 +77,7 @@ class Agent(Part):
     dormant_below: Annotated[float, Field(ge=0)] | None = None
     """Log the share of the network's units that are `dormant` at this threshold, such as 0.025 (Sokar et al. 2023)."""
     normalize_obs: bool = True
-    """Scale inputs by their declared bounds or running moments, and centre one-hot grids. Not flags or pixels."""
+    """[Scale inputs](environments.md#observations-and-actions) by their declared bounds or running moments."""
     reward_scale: OrAuto[Positive] = AUTOMATIC
     """Multiplies rewards for learning. `auto` [follows the returns](agents.md#the-unit-of-reward) instead."""
     reward_clip: Positive | None = None

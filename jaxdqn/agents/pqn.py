@@ -146,7 +146,8 @@ class PQN(Agent, kind="pqn"):
         position = jax.random.randint(key, (size,), 0, self.rollout_steps * spec.num_envs)
         step = jax.tree.map(lambda x: x[position], merge_leading(state.memory.steps))
         discount = jnp.where(step.terminated, 0, self.gamma)
-        return Batch(step.obs, step.action, step.reward, discount, step.next_obs, jnp.ones(size), position)
+        batch = Batch(step.obs, step.action, step.reward, discount, step.next_obs, jnp.ones(size), position)
+        return batch._replace(first_reward=step.reward, terminated=step.terminated)
 
     def next_values(self, spec: Spec, state: AgentState) -> jax.Array:
         """[T, N] max Q of each successor. Acting gave all but those of the last step and of time limits."""
@@ -175,6 +176,9 @@ class PQN(Agent, kind="pqn"):
         obs, next_obs = jax.tree.map(lambda x: _rows(x, dealt.position), (flat.obs, flat.next_obs))
         zeros = jnp.zeros_like(dealt.target)
         batch = Batch(obs, dealt.action, dealt.target, zeros, next_obs, zeros + 1, dealt.position)
+        batch = batch._replace(
+            first_reward=take(flat.reward, dealt.position), terminated=take(flat.terminated, dealt.position)
+        )
         lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _as_it_stands, gauges)
         if not self.has_core:
             return lesson

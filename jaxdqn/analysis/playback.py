@@ -24,9 +24,12 @@ from jaxdqn.naming import is_unnamed
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.policy import Policy
 from jaxdqn.settings import AUTOMATIC
+from jaxdqn.spec import SCREEN_SIDE, Spec
 from jaxdqn.store import policies
 from jaxdqn.store.manifest import Manifest, read_manifest
 from jaxdqn.store.policies import At
+
+SLOWEST_GIF, FASTEST_GIF = 0.1, 50  # frames a second. Browsers slow down a faster one
 
 
 def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> Env:
@@ -119,6 +122,13 @@ def score(
     return pd.DataFrame(rows[run] for run in runs)
 
 
+def _frame_rate(settings: Env, spec: Spec, has_own_pictures: bool) -> float:
+    if has_own_pictures and (declared := settings.source().frame_rate()):
+        return float(np.clip(declared / settings.frame_skip, SLOWEST_GIF, FASTEST_GIF))
+    moves_by_cells = 0 < spec.image_side < SCREEN_SIDE or prefix_of(settings.id) in ("craftax", "jumanji")
+    return 10 if moves_by_cells else 1000 / (30 * min(settings.frame_skip, 2))
+
+
 def play(
     directory: str | os.PathLike[str],
     run: int = 0,
@@ -134,8 +144,8 @@ def play(
 ) -> tuple[Path, float]:
     """Writes a GIF of one episode, of at most `max_steps`. Returns its path and the episode's return."""
     _check(epsilon, overrides)
-    if fps is not None and not 0.1 <= fps <= 50:
-        raise bad_value("fps", fps, "a GIF shows between 0.1 and 50 frames a second.")
+    if fps is not None and not SLOWEST_GIF <= fps <= FASTEST_GIF:
+        raise bad_value("fps", fps, f"a GIF shows between {SLOWEST_GIF} and {FASTEST_GIF} frames a second.")
     if out and Path(out).suffix.lower() in (".mp4", ".webm", ".mov", ".avi", ".mkv"):
         raise bad_value("out", str(out), "the film is a GIF. Name it .gif, and convert it with ffmpeg.")
     manifest = read_manifest(directory)
@@ -171,10 +181,6 @@ def play(
         first, *rest = (render([np.asarray(x)[0] for x in jax.tree.leaves(obs)]) for obs in seen)
     path = Path(out or Path(directory, "figures", f"{policies.file_name(run, at)}.gif")).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    moves_by_cells = any(x.is_image and x.shape[0] < 36 for x in env.spec.leaves) or prefix_of(settings.id) in (
-        "craftax",
-        "jumanji",
-    )
-    milliseconds = 100 if moves_by_cells else 30 * min(settings.frame_skip, 2)
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps if fps else milliseconds, loop=0)
+    rate = fps or _frame_rate(settings, env.spec, has_own_pictures=bool(own_pictures))
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / rate, loop=0)
     return path, total

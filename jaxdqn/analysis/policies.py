@@ -16,7 +16,7 @@ import numpy as np
 from jaxdqn.agents import DQN, Agent
 from jaxdqn.analysis.objects import Overrides, with_objects
 from jaxdqn.dotted import flatten, nest
-from jaxdqn.errors import InputError, bad_value, under
+from jaxdqn.errors import ALLOW_CODE_CHANGE, InputError, bad_value, under
 from jaxdqn.naming import is_reference, is_unnamed, lookup
 from jaxdqn.networks.cores import Cell
 from jaxdqn.networks.qfunction import QFunction
@@ -101,7 +101,7 @@ def _is_edited(saved: SavedPolicy, q_function: QFunction) -> bool:
 def edited(directory: Path, run: int) -> InputError:
     return InputError(
         f"run {run} of {directory} was trained with different code: its network no longer gives the values that it "
-        "gave then. Restore the code or pass the object again, or pass --allow-code-change to use the new code."
+        f"gave then. Restore the code or pass the object again, or use the new code by {ALLOW_CODE_CHANGE}."
     )
 
 

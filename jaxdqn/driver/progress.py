@@ -62,6 +62,7 @@ class Display:
     def training(self, total_steps: int) -> Iterator[None]:
         self._total = total_steps
         if self.quiet or not self.console.is_terminal:
+            self.say("Compiling.")
             yield
             return
         columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")

@@ -69,8 +69,8 @@ def _announce(admitted: Admitted, resumed: int, display: Display) -> None:
 def train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -> int:
     """Returns the signal that stopped it, or 0. What a callback raised is raised here, once the runs are saved."""
     path, saving = admitted.path, admitted.base.checkpoint
-    for note in admitted.kept:
-        display.say(f"{path} {note}.")
+    for remark in admitted.remarks:
+        display.say(f"{path} {remark}.")
     if not admitted.pending:
         display.say(f"{path} is already finished.")
         if cluster.is_leader():

@@ -61,6 +61,10 @@ class Source:
         """The environment's own pictures of an episode, from its successive states [1, ...], or None if it has none."""
         return None
 
+    def frame_rate(self) -> float | None:
+        """The frames a second at which those pictures are meant to be seen, if it says."""
+        return None
+
     def behaviour(self) -> Behaviour:
         return Behaviour()
 

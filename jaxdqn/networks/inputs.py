@@ -13,7 +13,7 @@ CLIP = 10.0
 WIDEST_BOUNDS = 1000.0  # beyond this, a declared bound is a stand-in for infinity
 MOST_DEVIATIONS = 16.0  # loose bounds may shrink an input only this far
 MANY_FLAGS = 32  # from this many entries declared to lie in [0, 1], a vector is taken to hold one-hot codes
-ONLY_CENTRED = -1.0  # the `radius` of such an entry
+AS_GIVEN = -1.0  # the `radius` of such an entry, which is not scaled
 
 
 class Moments(NamedTuple):
@@ -21,7 +21,7 @@ class Moments(NamedTuple):
     variance: jax.Array
     batches: jax.Array  # [] float32, so it cannot overflow
     middle: jax.Array  # of the declared bounds
-    radius: jax.Array  # half their width; 0 where there are none, or `ONLY_CENTRED`
+    radius: jax.Array  # half their width; 0 where there are none, or `AS_GIVEN`
 
 
 Stats = dict[str, Moments]
@@ -57,7 +57,7 @@ def _box(low: float, high: float, has_many_flags: bool) -> tuple[float, float]:
     Mapped to ±1, every flag that is off would be -1, and their sum would drown the few that are on.
     """
     if has_many_flags and (low, high) == (0, 1):
-        return 0, ONLY_CENTRED
+        return 0, AS_GIVEN
     return ((low + high) / 2, (high - low) / 2) if max(-low, high) <= WIDEST_BOUNDS else (0, 0)
 
 
@@ -94,9 +94,9 @@ def _normalise(x: jax.Array, moments: Moments) -> jax.Array:
     """
     mean, variance, _, middle, radius = moments
     deviation = jnp.sqrt(jnp.maximum(variance, VARIANCE_FLOOR))
-    width = jnp.where(radius == ONLY_CENTRED, 1, jnp.clip(radius, deviation, MOST_DEVIATIONS * deviation))
+    width = jnp.clip(radius, deviation, MOST_DEVIATIONS * deviation)
     centre = jnp.where(radius > 0, jnp.clip(middle, mean - width, mean + width), mean)
-    return jnp.clip((x - centre) / width, -CLIP, CLIP)
+    return jnp.clip(jnp.where(radius == AS_GIVEN, x, (x - centre) / width), -CLIP, CLIP)
 
 
 def scale(spec: Spec, stats: Stats, obs: PyTree) -> PyTree:

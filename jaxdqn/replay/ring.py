@@ -115,7 +115,7 @@ class Replay(Part):
             return take(state.rows, (slot + ahead) % length * spec.num_envs + env)
 
         first = last = take(state.rows, position)
-        reward = lax.bitcast_convert_type(first[:, 0], jnp.float32)
+        reward = first_reward = lax.bitcast_convert_type(first[:, 0], jnp.float32)
         discount, taken, flags = jnp.full(size, gamma, jnp.float32), jnp.zeros_like(slot), first[:, 1]
         if n_step > 1:
             ahead = jnp.arange(n_step)[:, None]
@@ -141,6 +141,8 @@ class Replay(Part):
             next_obs=next_obs,
             weight=jnp.where(intact, weight, 0),
             position=position,
+            first_reward=first_reward,
+            terminated=terminated,
         )
         return Read(batch, taken, truncated)
 

@@ -25,11 +25,11 @@ def peek(path: Path) -> bytes | None:
     if (path / NAME).exists():
         return (path / NAME).read_bytes()
     if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file. Use another --out.")
+        raise InputError(f"{path} is a file. Use another `out` directory.")
     if others := sorted(
         p.name for p in path.glob("*") if not p.name.startswith((lock.LOCK, lock.LEASE, NAME + PARTIAL))
     ):
-        raise InputError(f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty --out.")
+        raise InputError(f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty `out` directory.")
     return None
 
 

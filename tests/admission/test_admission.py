@@ -84,14 +84,15 @@ def loss_with(table):
 
 
 @pytest.mark.slow
-def test_edited_code_is_a_changed_setting():
+def test_edited_code_is_a_changed_setting(capsys):
     original, edited = loss_with(np.array([1, 0], np.float32)), loss_with(np.array([0, 1], np.float32))
     first = tiny(None, original, callbacks=[stop_at(200)]).path
     with pytest.raises(jaxdqn.InputError, match="different code.*--allow-code-change"):
         tiny(first, edited)
     with pytest.raises(jaxdqn.InputError, match="different code"):
         tiny(first, edited, sweep={"agent.batch_size": [4]})
-    assert tiny(None, edited).path != first == tiny(None, original, callbacks=[stop_at(400)]).path
+    assert tiny(None, edited, quiet=False).path != first == tiny(None, original, callbacks=[stop_at(400)]).path
+    assert f"{first}-2 is new, since the code or a setting differs from that of {first}." in capsys.readouterr().err
     assert tiny(first, edited, allow_code_change=True).manifest.history[-1]["notes"] == ["went on with changed code"]
 
 

@@ -56,3 +56,16 @@ def test_a_subclass_keeps_what_it_changes_in_each_update():
 
     agent = Counting(rollout_steps=2, epochs=3, minibatches=2, network=MLP(hidden=[]))
     assert train(Trainer("CartPole-v1", num_envs=4, steps=16, agent=agent))[0].agent.extra == 5 + 2 * 3 * 2
+
+
+def test_a_loss_can_see_each_steps_own_reward_and_end():
+    def loss(nets, batch):
+        x, _, angle, _ = batch.next_obs.T
+        has_fallen = (abs(x) > 2.4) | (abs(angle) > np.radians(12))
+        checks = {"fallen": has_fallen, "wrong": has_fallen != batch.terminated, "reward": batch.first_reward}
+        q = nets.online(batch.obs).q[:, 0]
+        return q**2, q, checks
+
+    agent = PQN(loss=loss, reward_scale=2, epochs=1, network=MLP(hidden=[]))
+    metrics = train(Trainer("CartPole-v1", num_envs=4, steps=128, horizon=10**6, agent=agent))[1]
+    assert metrics["fallen"] > 0 and metrics["wrong"] == 0 and metrics["reward"] == 2

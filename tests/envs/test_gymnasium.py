@@ -219,7 +219,7 @@ def test_a_run_in_another_thread_does_not_close_this_ones_environments():
 
 
 class Drawn(Scripted):
-    metadata = {"render_modes": ["rgb_array"]}
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
 
     def render(self):
         return np.full((300, 20, 3), 50 * self.time, np.uint8) if self.render_mode == "rgb_array" else None
@@ -229,6 +229,7 @@ def test_play_uses_the_environments_own_pictures_to_the_last():
     tiny(changes=SHORT | {"env.id": f"{__name__}:Drawn"})
     film = Image.open(jaxdqn.play("out")[0])
     assert [film.seek(i) or film.convert("L").getpixel((0, 0)) for i in range(film.n_frames)] == [0, 50, 100, 150]
+    assert film.info["duration"] == 250
 
 
 class RunningMax(gymnasium.ObservationWrapper):

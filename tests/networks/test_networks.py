@@ -77,6 +77,22 @@ def test_tight_bounds_map_to_one_and_loose_ones_do_little_harm():
     np.testing.assert_allclose(inputs.scale(spec, stats, jnp.full((1, 3), 3.0)), [[1, 3 / 16, 2]])
 
 
+@pytest.mark.parametrize("frames", [1, 2])
+def test_one_hot_codes_in_a_box_are_left_as_they_are(frames):
+    spec = Spec((Leaf((41 * frames,), "float32"),), 2, frame_stack=frames, bounds=((0.0, 1.0),) * 40 + ((-4, 4),))
+    codes = np.eye(40, dtype=np.float32)[np.arange(40) % 20]  # half of the flags are never on
+    amount = np.resize(np.float32([-2, 2]), (40, 1))
+    data = np.tile(np.hstack([codes, amount]), frames)
+    seen = inputs.scale(spec, inputs.update_stats(spec, inputs.init_stats(spec), data), data)
+    np.testing.assert_allclose(seen, np.tile(np.hstack([codes, amount / 4]), frames), atol=1e-6)
+
+
+def test_stored_bounds_decide_the_scaling_of_flags_as_they_did_in_training():
+    spec, data = Spec((Leaf((40,), "float32"),), 2, bounds=((0, 1),) * 40), np.eye(40, dtype=np.float32)
+    stored = {"0": inputs.Moments(*(np.full(40, x, np.float32) for x in (0.5, 0.25, 1, 0.5, 0.5)))}
+    np.testing.assert_array_equal(inputs.scale(spec, stored, data), 2 * data - 1)
+
+
 def test_binary_pixel_and_discrete_inputs_are_not_normalised():
     spec = Spec((Leaf((4,), "bool"), Leaf((5, 5, 1), "uint8"), Leaf((5, 5, 1), "float32"), Leaf((1,), "int32", 3)), 2)
     assert inputs.init_stats(spec) == {}

@@ -88,6 +88,8 @@ def test_samples_equal_plain_storage(leaves, stack, envs, capacity, limit, n_ste
             if step.terminated or step.truncated or later == cut_at:
                 break
         assert batch.action[row] == window[0].action
+        assert batch.first_reward[row] == pytest.approx(window[0].reward)
+        assert batch.terminated[row] == window[-1].terminated
         assert batch.reward[row] == pytest.approx(sum(GAMMA**k * s.reward for k, s in enumerate(window)), abs=1e-5)
         assert batch.discount[row] == pytest.approx(0 if window[-1].terminated else GAMMA ** len(window))
         np.testing.assert_equal([x[row] for x in batch.obs], window[0].obs)

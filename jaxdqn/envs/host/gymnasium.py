@@ -109,6 +109,10 @@ class Gymnasium(Outside):
         assert isinstance(group, Group)
         return group.film if all(np.ndim(frame) in (2, 3) for frame in group.film) else None
 
+    def frame_rate(self) -> float | None:
+        with behaviour.trial(self._make) as env:
+            return env.metadata.get("render_fps")
+
     def behaviour(self) -> Behaviour:
         found = behaviour.behaviour_of(self._make, self._origin, self._options)
         return found._replace(code=self._origin.entry_point) if isinstance(self._origin, EnvSpec) else found
