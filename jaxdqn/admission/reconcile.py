@@ -82,7 +82,9 @@ def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> 
     changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(own)
     if changed:
         lines = "".join(f"\n  {key}: {old.get(key)!r} there, {new.get(key)!r} now" for key in changed)
-        raise Mismatch(f"holds an experiment with other settings:{lines}\nUse another `out` directory, or the same settings.")
+        raise Mismatch(
+            f"holds an experiment with other settings:{lines}\nUse another `out` directory, or the same settings."
+        )
 
 
 def _stops_learning(run: Experiment, after: int) -> bool:

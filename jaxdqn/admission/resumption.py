@@ -28,7 +28,9 @@ def find_sources(admitted: Admitted, catalog: Catalog, runs: Sequence[Run]) -> d
         if source and (source.folder, program) not in fitting:
             if changed := changed_arrays(source, program):
                 reason = f"its arrays differ from this code's ({', '.join(changed[:4])})"
-                raise InputError(f"cannot go on from {catalog.root / source.folder}: {reason}. Use another `out` directory.")
+                raise InputError(
+                    f"cannot go on from {catalog.root / source.folder}: {reason}. Use another `out` directory."
+                )
             fitting.add((source.folder, program))
         reached = furthest_step(admitted, run, source)
         if reached > program.loop.iterations * program.loop.steps_per_iteration:

@@ -29,7 +29,9 @@ def peek(path: Path) -> bytes | None:
     if others := sorted(
         p.name for p in path.glob("*") if not p.name.startswith((lock.LOCK, lock.LEASE, NAME + PARTIAL))
     ):
-        raise InputError(f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty `out` directory.")
+        raise InputError(
+            f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty `out` directory."
+        )
     return None
 
 

@@ -51,7 +51,9 @@ def holding(directory: Path) -> Iterator[filelock.BaseFileLock]:
         directory.mkdir(parents=True, exist_ok=True)
         lock = _acquire(directory)
     except filelock.Timeout:
-        raise InputError(f"{directory} is in use by another live process. Wait for it, or use another `out` directory.") from None
+        raise InputError(
+            f"{directory} is in use by another live process. Wait for it, or use another `out` directory."
+        ) from None
     except OSError as error:
         raise InputError(f"cannot write to {directory} ({error.strerror}). Use another `out` directory.") from None
     try:

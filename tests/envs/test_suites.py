@@ -70,7 +70,15 @@ def test_craftax_transitions():
         return obs, reward, done, state.timestep == 150
 
     settings = {"id": "craftax:Craftax-Classic-Symbolic-v1", "params": {"max_timesteps": 150}}
-    assert check_stored(settings, by_hand, 1500) == ({"terminated", "cut"}, 1)
+    assert check_stored(settings | {"options": {"split": True}}, by_hand, 1500) == ({"terminated", "cut"}, 1)
+
+
+def test_a_split_craftax_has_a_map_of_flags():
+    pytest.importorskip("craftax")
+    env = jaxdqn.Env(id="craftax:Craftax-Classic-Symbolic-v1", options={"split": True})
+    assert [leaf[:2] for leaf in env.resolve().build().spec.leaves] == [((7, 9, 21), "bool"), ((22,), "float32")]
+    with pytest.raises(jaxdqn.InputError, match="options.split.*true or false"):
+        env.update({"options.split": "no"}).resolve()
 
 
 def test_pgx_transitions():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,11 +35,19 @@ def _package(is_classic: bool) -> str:
 class Craftax(Game):
     limit = "max_timesteps"
 
-    def __init__(self, env: Any, params: Any) -> None:
-        self.env, self.defaults = env, params
+    def __init__(self, env: Any, params: Any, map_shape: tuple[int, ...] | None = None) -> None:
+        """With a `map_shape`, the symbolic vector is split into the map that it begins with, and the rest."""
+        self.env, self.defaults, self._map_shape = env, params, map_shape
+
+    def _observation(self, obs: jax.Array) -> PyTree:
+        if self._map_shape is None:
+            return obs
+        cells = math.prod(self._map_shape)
+        return {"map": obs[:cells].reshape(self._map_shape) > 0, "status": obs[cells:]}
 
     def reset(self, key: jax.Array, params: Any) -> tuple[PyTree, PyTree]:
-        return self.env.reset_env(key, params)
+        obs, state = self.env.reset_env(key, params)
+        return self._observation(obs), state
 
     def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
         """Craftax folds its time limit into `done`. Its achievements are in percent, and zero until the end."""
@@ -47,7 +56,8 @@ class Craftax(Game):
         terminated = done & (~truncated | self.env.is_terminal(state, params.replace(max_timesteps=NO_LIMIT)))
         achievements = {name: value for name, value in info.items() if name.startswith("Achievements/")}
         episode_metrics = achievements | info.get("episode_metrics", {})
-        return Move(obs, state, reward, terminated, truncated, info.get("metrics", {}), episode_metrics)
+        obs, metrics = self._observation(obs), info.get("metrics", {})
+        return Move(obs, state, reward, terminated, truncated, metrics, episode_metrics)
 
     def actions(self, params: Any) -> Actions:
         return Actions.of_sizes(int(self.env.action_space(params).n), is_scalar=True)
@@ -68,13 +78,18 @@ def adopt(thing: Any, factory: Any = None) -> Source:
 
 
 def from_id(name: str, options: Mapping[str, Any]) -> Source:
-    """`options` are fields of the game's `StaticEnvParams`."""
+    """`options` are `split`, and fields of the game's `StaticEnvParams`."""
     if name.replace("-AutoReset", "") not in IDS:
         raise bad_value("id", f"craftax:{name}", f"unknown environment. {suggest(name, IDS)}")
     _package("Classic" in name)
     env = make_craftax_env_from_name(name, auto_reset=True)  # only its `step_env` is called
-    known = [field.name for field in dataclasses.fields(env.static_env_params)]
+    known = ["split", *(field.name for field in dataclasses.fields(env.static_env_params))]
     for key in options.keys() - known:
         raise bad_value(f"options.{key}", options[key], f"unknown option. {suggest(key, known)}")
     static = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
-    return adopt(type(env)(env.static_env_params.replace(**static)) if static else env)
+    split = static.pop("split", False)
+    if not isinstance(split, bool) or (split and "Symbolic" not in name):
+        raise bad_value("options.split", split, "expected true or false, and only a symbolic game can be split.")
+    env = type(env)(env.static_env_params.replace(**static)) if static else env
+    map_shape = importlib.import_module(type(env).__module__).get_map_obs_shape() if split else None
+    return OnDevice(Craftax(env, env.default_params, map_shape))
