@@ -24,7 +24,7 @@ def _train_until_passed(game: str, seed: int) -> dict[str, Any]:
             began, step = time.time(), row["step"]
             policy = jaxdqn.load_policy(out, at=step)
             score = original.play(policy, env_id, step, SCREENING_EPISODES)["original_return"]
-            if score > mark:
+            if score > mark or step >= row.settings["steps"]:
                 score = original.play(policy, env_id, seed)["original_return"]
             found["scoring_seconds"] += time.time() - began
             found.update(step=step, original_return=score, passed=bool(score > mark), ended=time.time())

@@ -54,7 +54,7 @@ _HOMES = {
     "report": "analysis.report",
     "run": "experiment",
 }
-_MODULES = ("agents", "bootstraps", "explorers", "losses", "networks", "replay", "schedules", "targets")
+_MODULES = ("agents", "bootstraps", "envs", "explorers", "losses", "networks", "replay", "schedules", "targets")
 __all__ = list(_HOMES)
 
 

@@ -36,8 +36,9 @@ class Actions:
             raise InputError(f"has actions of {len(self.sizes)} parts, {reason}.", "id")
 
     @classmethod
-    def of_sizes(cls, *sizes: int, is_scalar: bool) -> "Actions":
-        return cls((ActionPart(() if is_scalar else (len(sizes),), sizes, (0,) * len(sizes)),))
+    def single(cls, count: int) -> "Actions":
+        """One choice of `count`, taken as its index."""
+        return cls((ActionPart((), (count,), (0,)),))
 
     @property
     def sizes(self) -> tuple[int, ...]:

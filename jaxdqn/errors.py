@@ -1,10 +1,10 @@
 """The errors that reach users as a message rather than a traceback."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
-ALLOW_CODE_CHANGE = "--allow-code-change (in Python, allow_code_change=True)"
+ALLOW_CODE_CHANGE = "--allow-code-change (or allow_code_change=True)"
 
 
 class InputError(ValueError):
@@ -54,3 +54,12 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if near:
         return f"Did you mean {by_lower[near[0]]!r}?"
     return f"Choose from: {', '.join(by_lower.values())}." if by_lower else "There are none to set."
+
+
+@contextmanager
+def fitting_options(options: Mapping[str, object], name: str) -> Iterator[None]:
+    """Around the call that gives an environment called `name` its `options`."""
+    try:
+        yield
+    except TypeError as error:
+        raise bad_value("options", dict(options), f"do not fit {name}: {str(error).rstrip('.')}.") from None

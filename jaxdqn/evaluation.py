@@ -95,11 +95,10 @@ def evaluate(
     key: jax.Array,
     max_steps: int,
     epsilon: float = 0.0,
-    is_outside: bool = False,
 ) -> Episodes:
     """Plays each environment's first episode, whole, so that short episodes count no more than long ones.
 
-    An environment that `is_outside`, on the host, takes no step more than it must.
+    An environment on the host takes no step more than it must.
     """
 
     def step(_: Any, now: _Playing) -> _Playing:
@@ -119,7 +118,7 @@ def evaluate(
         return (now.time < max_steps) & now.episodes.cut.any()
 
     # An accelerator waits on the host to learn whether to go on, so it asks once a block. XLA folds this to a constant.
-    block = 1 if is_outside else jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: loops.BLOCK)
+    block = 1 if env.spec.on_host else jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: loops.BLOCK)
     reset_key, step_key = jax.random.split(key)
     zeros = jnp.zeros(env.spec.num_envs, jnp.float32)
     unplayed = Episodes(zeros, zeros.astype(jnp.int32), zeros == 0)

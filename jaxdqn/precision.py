@@ -11,10 +11,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def narrow_type(dtype: Any) -> str:
+    return np.dtype(dtype).name.replace("64", "32")
+
+
 def narrowed(tree: Any) -> Any:
     def narrow(x: Any) -> Any:
         is_wide = getattr(x, "dtype", None) in (np.float64, np.int64, np.uint64)
-        return x.astype(x.dtype.name.replace("64", "32")) if is_wide else x
+        return x.astype(narrow_type(x.dtype)) if is_wide else x
 
     return jax.tree.map(narrow, tree) if jax.enable_x64.value else tree
 

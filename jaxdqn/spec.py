@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdqn.actions import Actions, is_joint, joint_mask
+from jaxdqn.precision import narrow_type
 
 PyTree = Any
 Metrics = dict[str, jax.Array]
@@ -50,7 +51,7 @@ class Leaf(NamedTuple):
 
 def as_given(x: Any) -> Leaf:
     """The shape and the 32-bit type of an array, or of a space of arrays."""
-    return Leaf(tuple(x.shape), np.dtype(x.dtype).name.replace("64", "32"))
+    return Leaf(tuple(x.shape), narrow_type(x.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Spec:
 
     @property
     def action_parts(self) -> Actions:
-        return self.actions or Actions.of_sizes(self.num_actions, is_scalar=True)
+        return self.actions or Actions.single(self.num_actions)
 
     def decode(self, index: jax.Array) -> PyTree:
         """Indexes [B], as the environment takes its actions."""
@@ -147,6 +148,10 @@ class Transition(NamedTuple):
     terminated: jax.Array  # [N] bool
     truncated: jax.Array  # [N] bool
     next_obs: PyTree  # [N, ...]
+
+    @property
+    def done(self) -> jax.Array:
+        return self.terminated | self.truncated
 
 
 class Batch(NamedTuple):

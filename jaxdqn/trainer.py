@@ -205,13 +205,8 @@ class Loop:
         return self.trainer.eval.rounds(self.trainer.env, int(self.trainer.horizon))
 
     def evaluate(self, state: TrainState, key: jax.Array, is_final: Any = True) -> Episodes:
-        env, is_outside = self.trainer.env.build(self.rounds.size), self.trainer.env.source().is_outside
-        q_function, weights, max_steps = (
-            self.agent.q_function(self.spec),
-            self.policy(state),
-            self.trainer.eval.max_steps,
-        )
-        play = functools.partial(evaluate, env, q_function, weights, max_steps=max_steps, is_outside=is_outside)
+        env, q_function = self.trainer.env.build(self.rounds.size), self.agent.q_function(self.spec)
+        play = functools.partial(evaluate, env, q_function, self.policy(state), max_steps=self.trainer.eval.max_steps)
         return self.rounds.play(play, key, is_final)
 
     @in_32_bits

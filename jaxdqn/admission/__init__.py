@@ -1,1 +1,1 @@
-"""Chooses the directory for a request, and reconciles the two. Every refusal is made here, and nothing is written."""
+"""Chooses the directory for a request, and reconciles the two. It may refuse, and it writes nothing."""

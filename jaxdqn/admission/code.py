@@ -42,7 +42,7 @@ def check_code(manifest: Manifest, programs: dict[int, Program], allow_change: b
         if is_edited and not allow_change:
             raise Mismatch(
                 "was trained with different code: the loss, network, optimiser or environment has been edited. "
-                f"Use another `out` directory, or go on with the new code by {ALLOW_CODE_CHANGE}."
+                f"Use another --out (or out=), or go on with the new code by {ALLOW_CODE_CHANGE}."
             )
         if is_edited:
             notes.append("went on with changed code")

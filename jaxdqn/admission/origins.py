@@ -106,5 +106,5 @@ def check_origins(manifest: Manifest, programs: dict[Run, Program]) -> None:
             if is_new:
                 _check_fit(saved, run, program)
             elif stored.initial_weights != weights:
-                raise Mismatch(f"began from other weights than {origin} holds now. Use another `out` directory.")
+                raise Mismatch(f"began from other weights than {origin} holds now. Use another --out (or out=).")
             stored.initial_weights = weights

@@ -83,7 +83,7 @@ def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> 
     if changed:
         lines = "".join(f"\n  {key}: {old.get(key)!r} there, {new.get(key)!r} now" for key in changed)
         raise Mismatch(
-            f"holds an experiment with other settings:{lines}\nUse another `out` directory, or the same settings."
+            f"holds an experiment with other settings:{lines}\nUse another --out (or out=), or the same settings."
         )
 
 
@@ -99,11 +99,11 @@ def _resize(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
         return
     completed = max((length for run in manifest.runs for length in run.scores), default=0)
     if steps < before and steps < max(completed, manifest.settings[0].values["horizon"]):
-        raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another `out` directory.")
+        raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another --out (or out=).")
     if any(_stops_learning(run, before) for run in runs):
         raise Mismatch(
             f"cannot be extended from {before} to {steps} steps, since its learning rate reaches zero first. "
-            "To go on from its saved weights, add start_from.dir=<that directory> and use another `out` directory."
+            "To go on from its saved weights, add start_from.dir=<that directory> and use another --out (or out=)."
         )
     for stored in manifest.settings:
         stored.values["steps"] = steps
@@ -186,7 +186,7 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     """Adds the request's new runs to `manifest`. Returns the base settings and the requested runs."""
     base, keys = request.base.update(kept_defaults(request, manifest)), request.keys
     if missing := [key for key in manifest.keys if key not in keys]:
-        raise Mismatch(f"holds a sweep over {', '.join(missing)}, which is not swept now. Use another `out` directory.")
+        raise Mismatch(f"holds a sweep over {', '.join(missing)}, which is not swept now. Use another --out (or out=).")
     ignore = [] if "steps" in keys else ["steps"]
     may_resize = bool(manifest.settings and ignore)
     if may_resize and base.horizon == "auto":

@@ -29,7 +29,7 @@ def find_sources(admitted: Admitted, catalog: Catalog, runs: Sequence[Run]) -> d
             if changed := changed_arrays(source, program):
                 reason = f"its arrays differ from this code's ({', '.join(changed[:4])})"
                 raise InputError(
-                    f"cannot go on from {catalog.root / source.folder}: {reason}. Use another `out` directory."
+                    f"cannot go on from {catalog.root / source.folder}: {reason}. Use another --out (or out=)."
                 )
             fitting.add((source.folder, program))
         reached = furthest_step(admitted, run, source)

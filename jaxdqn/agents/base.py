@@ -13,7 +13,7 @@ from pydantic import Field
 
 from jaxdqn.agents.extents import Evidence, scale_layers
 from jaxdqn.agents.lessons import Lesson
-from jaxdqn.agents.metrics import averaged
+from jaxdqn.agents.metrics import averaged, name_is_taken
 from jaxdqn.agents.optimizers import Optimizer
 from jaxdqn.agents.plasticity import Resets, dormant_share
 from jaxdqn.agents.state import NO_MEMBER, AgentState, Draws
@@ -180,7 +180,7 @@ class Agent(Part):
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
         """Takes in what came of `act`. A subclass calls this, and keeps what it needs of `shaped(step)`."""
-        done, evidence, draws = step.terminated | step.truncated, state.evidence, state.draws
+        done, evidence, draws = step.done, state.evidence, state.draws
         return state._replace(
             carry=self.q_function(spec).after(state.carry, step.action, step.reward, done),
             evidence=evidence and evidence.with_step(self.shaped(step), self.gamma),
@@ -265,6 +265,8 @@ class Agent(Part):
             updated = q_function.updated_state(before, lesson.batch.obs, jax.random.fold_in(lesson.key, 0))
             state = state._replace(online=state.online._replace(state=updated))
         if self.dormant_below is not None:
+            if "dormant" in metrics:
+                raise name_is_taken("dormant")
             metrics["dormant"] = dormant_share(q_function.activations(before, lesson.batch.obs), self.dormant_below)
         return state, self.without_unit(before, jnp.abs(priority), self.head.priority_degree), metrics
 

@@ -161,10 +161,10 @@ class DQN(Agent, kind="dqn"):
         state, priority, metrics = self.study(spec, state, tick, lesson)
         priority = self.sequences.priorities(lesson.batch, priority) if self.has_core else priority
         memory = self.replay.reprioritize(state.memory, lesson.batch.position, priority)
-        return self._followed(state, count)._replace(memory=memory), metrics
+        return self.follow(state, count)._replace(memory=memory), metrics
 
-    def _followed(self, state: AgentState, count: jax.Array) -> AgentState:
-        """The target network's running statistics move as its parameters do."""
+    def follow(self, state: AgentState, count: jax.Array) -> AgentState:
+        """Moves the target network after update number `count`. Its running statistics move as its parameters do."""
         online = state.online
         if online.state:
             moved = self.target(online.state, state.target_state, count)

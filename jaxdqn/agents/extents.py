@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
         for_ever = jnp.where(step.terminated, step.reward, step.reward / jnp.maximum(1 - gamma, 1e-9))
         largest, bound = jnp.stack([running, _sides(for_ever)]).max(axis=-1)
         return self._replace(
-            running=jnp.where(step.terminated | step.truncated, 0, running),
+            running=jnp.where(step.done, 0, running),
             largest=jnp.maximum(self.largest, largest),
             bound=jnp.maximum(self.bound, bound),
         )

@@ -145,9 +145,17 @@ class PQN(Agent, kind="pqn"):
         """Single steps of the last rollout."""
         position = jax.random.randint(key, (size,), 0, self.rollout_steps * spec.num_envs)
         step = jax.tree.map(lambda x: x[position], merge_leading(state.memory.steps))
-        discount = jnp.where(step.terminated, 0, self.gamma)
-        batch = Batch(step.obs, step.action, step.reward, discount, step.next_obs, jnp.ones(size), position)
-        return batch._replace(first_reward=step.reward, terminated=step.terminated)
+        return Batch(
+            obs=step.obs,
+            action=step.action,
+            reward=step.reward,
+            discount=jnp.where(step.terminated, 0, self.gamma),
+            next_obs=step.next_obs,
+            weight=jnp.ones(size),
+            position=position,
+            first_reward=step.reward,
+            terminated=step.terminated,
+        )
 
     def next_values(self, spec: Spec, state: AgentState) -> jax.Array:
         """[T, N] max Q of each successor. Acting gave all but those of the last step and of time limits."""
@@ -175,9 +183,16 @@ class PQN(Agent, kind="pqn"):
         """A loss finds the λ-return in `reward`, with a `discount` of 0."""
         obs, next_obs = jax.tree.map(lambda x: _rows(x, dealt.position), (flat.obs, flat.next_obs))
         zeros = jnp.zeros_like(dealt.target)
-        batch = Batch(obs, dealt.action, dealt.target, zeros, next_obs, zeros + 1, dealt.position)
-        batch = batch._replace(
-            first_reward=take(flat.reward, dealt.position), terminated=take(flat.terminated, dealt.position)
+        batch = Batch(
+            obs=obs,
+            action=dealt.action,
+            reward=dealt.target,
+            discount=zeros,
+            next_obs=next_obs,
+            weight=zeros + 1,
+            position=dealt.position,
+            first_reward=take(flat.reward, dealt.position),
+            terminated=take(flat.terminated, dealt.position),
         )
         lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _as_it_stands, gauges)
         if not self.has_core:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdqn.analysis.destinations import destination
 from jaxdqn.analysis.flattening import Flat, flattened
 from jaxdqn.analysis.interface import Interface
 from jaxdqn.analysis.objects import Overrides
@@ -22,7 +23,7 @@ from jaxdqn.errors import InputError, missing_extra
 from jaxdqn.networks import units
 from jaxdqn.networks.kernels.derivatives import plainly
 from jaxdqn.policy import Policy
-from jaxdqn.store.files import replacing
+from jaxdqn.store.files import replace_file
 from jaxdqn.store.policies import At, file_name
 
 OPSET = 21
@@ -114,10 +115,8 @@ def export(
     The model takes raw observations at any batch size, and gives `action` and `q`. Needs the `onnx` extra.
     """
     policy = load_policy(directory, run, overrides, at=at, allow_code_change=allow_code_change)
-    path = Path(out or Path(directory, "exports")).expanduser()
-    path = path / f"{file_name(run, at)}.onnx" if not out or path.is_dir() or str(out).endswith(os.sep) else path
+    path = destination(out, Path(directory, "exports"), f"{file_name(run, at)}.onnx")
     content = to_onnx(policy)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, binary=True) as file:
-        file.write(content)
+    replace_file(path, content)
     return path

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jaxdqn.analysis.destinations import destination
 from jaxdqn.analysis.objects import Overrides
 from jaxdqn.analysis.policies import open_policy
 from jaxdqn.dotted import flatten, is_under, nest
@@ -60,8 +61,7 @@ def _check(epsilon: float, overrides: Overrides, *eval_keys: str) -> None:
 def _play_episodes(
     env: Env, q_function: QFunction, settings: Evaluation, epsilon: float, weights: Weights, key: jax.Array
 ) -> Episodes:
-    envs, is_outside = env.build(settings.episodes), env.source().is_outside
-    return evaluate(envs, q_function, weights, key, settings.max_steps, epsilon, is_outside)
+    return evaluate(env.build(settings.episodes), q_function, weights, key, settings.max_steps, epsilon)
 
 
 def score(
@@ -94,6 +94,7 @@ def score(
         except InputError:
             return False
 
+    runs = [] if runs is None else list(runs)
     # If none has, the first says why.
     runs = runs or [run for run in range(len(manifest.runs)) if has_policy(run)] or [0]
     by_point: dict[int, list[int]] = {}
@@ -126,7 +127,7 @@ def _frame_rate(settings: Env, spec: Spec, has_own_pictures: bool) -> float:
     if has_own_pictures and (declared := settings.source().frame_rate()):
         return float(np.clip(declared / settings.frame_skip, SLOWEST_GIF, FASTEST_GIF))
     moves_by_cells = 0 < spec.image_side < SCREEN_SIDE or prefix_of(settings.id) in ("craftax", "jumanji")
-    return 10 if moves_by_cells else 1000 / (30 * min(settings.frame_skip, 2))
+    return 10 if moves_by_cells else 33 / min(settings.frame_skip, 2)
 
 
 def play(
@@ -179,8 +180,9 @@ def play(
     else:
         render = renderer(str(settings.id), env.spec)
         first, *rest = (render([np.asarray(x)[0] for x in jax.tree.leaves(obs)]) for obs in seen)
-    path = Path(out or Path(directory, "figures", f"{policies.file_name(run, at)}.gif")).expanduser()
+    path = destination(out, Path(directory, "figures"), f"{policies.file_name(run, at)}.gif")
     path.parent.mkdir(parents=True, exist_ok=True)
     rate = fps or _frame_rate(settings, env.spec, has_own_pictures=bool(own_pictures))
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / rate, loop=0)
+    milliseconds = 10 * round(100 / rate)  # a GIF counts hundredths of a second
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
     return path, total

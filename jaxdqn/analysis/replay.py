@@ -99,7 +99,7 @@ class _Reader:
             time, env = np.divmod(np.minimum(start + np.arange(size), end - 1), count)  # the last piece is padded
             found = read((time % length * count + env).astype(np.int32))
             batch, _, truncated = jax.tree.map(lambda x, rows=rows: np.array(x)[:rows], found)
-            terminated = batch.discount == 0
+            terminated = batch.terminated
             yield Transitions(
                 time=time[:rows],
                 env=env[:rows],

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from jaxdqn.analysis import plots, summaries
 from jaxdqn.analysis.arranging import Labels, arranged, envs_of, settings_of
 from jaxdqn.analysis.comparison import Entry, entries_of, groups_of
+from jaxdqn.analysis.destinations import destination
 from jaxdqn.analysis.peers import read_peers
 from jaxdqn.analysis.reference import read_reference
 from jaxdqn.analysis.results import Result, load_result
@@ -54,8 +55,7 @@ def _sides(size: Any) -> tuple[float | None, ...]:
 
 def _stem(results: Sequence[Result], metric: str, out: File | None) -> Path:
     name = re.sub(r"[^\w.-]+", "-", "-vs-".join([metric, *(result.path.resolve().name for result in results[1:])]))
-    stem = Path(out).expanduser() if out else results[0].path / "figures"
-    stem = stem / name[:120] if not out or stem.is_dir() or str(out).endswith(os.sep) else stem
+    stem = destination(out, results[0].path / "figures", name[:120])
     return stem.with_suffix("") if stem.suffix in (".png", ".pdf") else stem
 
 

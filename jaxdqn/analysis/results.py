@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from jaxdqn.store.journal import History
+from jaxdqn.store.journal import RecordedRows
 from jaxdqn.store.manifest import Manifest, read_manifest
 
 
@@ -19,7 +19,7 @@ class Result:
     path: Path  # the directory
     runs: list[int]  # their numbers
     manifest: Manifest = dataclasses.field(repr=False)
-    _history: History = dataclasses.field(repr=False)
+    _history: RecordedRows = dataclasses.field(repr=False)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -45,4 +45,4 @@ def load_result(directory: str | os.PathLike[str], runs: Sequence[int] | None = 
     path = Path(directory).expanduser()
     manifest = read_manifest(path)
     chosen = list(range(len(manifest.runs))) if runs is None else [manifest.check_number(run, path) for run in runs]
-    return Result(path, chosen, manifest, History(path, manifest, chosen))
+    return Result(path, chosen, manifest, RecordedRows(path, manifest, chosen))

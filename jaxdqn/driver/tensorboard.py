@@ -24,7 +24,7 @@ class TensorBoard:
             import tensorboardX
         except ImportError:
             raise missing_extra("TensorBoard", "tensorboard") from None
-        self._library, self._directory = tensorboardX, Path(directory)
+        self._library, self._directory = tensorboardX, Path(directory).expanduser()
         self._writers: dict[int, Any] = {}
         self._described: set[int] = set()
 

@@ -18,7 +18,7 @@ from jaxdqn.request.request import Run
 from jaxdqn.runtime.compiled import Compiled, most_spans
 from jaxdqn.runtime.executor import Executor
 from jaxdqn.runtime.plan import Placement
-from jaxdqn.runtime.program import TALLY, Carry, Program, Span, hyperparameters
+from jaxdqn.runtime.program import TALLY, Program, RunState, Span, hyperparameters
 from jaxdqn.runtime.tally import COLLECTS, LEARNS
 from jaxdqn.spec import PyTree
 from jaxdqn.store.checkpoints import Checkpoint, read_runs
@@ -52,7 +52,7 @@ def columns(program: Program) -> list[str]:
     return list(dict.fromkeys(["updates", *leading, *later]))
 
 
-def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, Carry]:
+def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, RunState]:
     """Each run's carry from its checkpoint, which may have been saved on other devices."""
     carries = {}
     for checkpoint in {source.folder: source for source in sources.values()}.values():

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxdqn.envs import own, tallies
 from jaxdqn.envs.source import Source
-from jaxdqn.errors import InputError, bad_value, how_to_install, under
+from jaxdqn.errors import InputError, bad_value, fitting_options, how_to_install, under
 from jaxdqn.naming import is_unnamed, lookup, name_of
 from jaxdqn.stepping.generators import seeded
 
@@ -53,10 +53,8 @@ def named_by(reference: Any) -> Any:
 
 
 def check_options(function: Callable[..., Any], options: Mapping[str, Any], *arguments: Any) -> None:
-    try:
+    with fitting_options(options, name_of(function)):
         inspect.signature(function).bind(*arguments, **options)
-    except TypeError as error:
-        raise bad_value("options", dict(options), f"do not fit {name_of(function)}: {error}.") from None
 
 
 def _adopt(thing: Any, factory: Callable[[], Any] | None) -> Source:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxdqn.envs.base import TimeStep, VectorEnv
 from jaxdqn.envs.source import Source, with_frames
 from jaxdqn.errors import InputError
+from jaxdqn.precision import narrow_type
 from jaxdqn.spec import PyTree, Spec
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class _Checked:
     """Gives what the user's environment returns the types that the loop needs, or says what does not fit."""
 
     def __init__(self, env: Any) -> None:
-        leaves = tuple(x._replace(dtype=np.dtype(x.dtype).name.replace("64", "32")) for x in env.spec.leaves)
+        leaves = tuple(x._replace(dtype=narrow_type(x.dtype)) for x in env.spec.leaves)
         self.env, self.spec = env, dataclasses.replace(env.spec, leaves=leaves)
 
     def _observations(self, obs: PyTree) -> PyTree:

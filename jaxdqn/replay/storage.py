@@ -145,7 +145,7 @@ class Frames:
         observations = jax.tree.leaves(step.obs), jax.tree.leaves(step.next_obs)
         frames = list(map(write, self.spec.frame_leaves, state.frames, *observations))
         older = jnp.minimum(state.age + 1, self.spec.frame_stack - 1)
-        age = jnp.where(step.terminated | step.truncated, 0, older)
+        age = jnp.where(step.done, 0, older)
         row = jnp.stack([state.age, state.truncations], axis=1).astype(jnp.uint32)
         return FrameState(frames, age, state.truncations + step.truncated), [row]
 

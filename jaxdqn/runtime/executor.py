@@ -16,7 +16,7 @@ import numpy as np
 from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.runtime.compiled import Compiled
-from jaxdqn.runtime.program import Arrays, Carry, Evaluated, Reading, Span, span_table
+from jaxdqn.runtime.program import Arrays, Evaluated, Reading, RunState, Span, span_table
 from jaxdqn.spec import PyTree
 
 
@@ -47,7 +47,7 @@ class Executor:
 
         return list((self._threads.map if len(self._stacks) > 1 else map)(finish, self._stacks))
 
-    def _hold(self, make: Callable[[_Stack], Carry]) -> None:
+    def _hold(self, make: Callable[[_Stack], RunState]) -> None:
         for stack, carry in zip(self._stacks, self._each(make), strict=True):
             stack.carry = carry
 
@@ -68,7 +68,7 @@ class Executor:
         origins = list(zip(map(np.uint32, seeds), weights, strict=True))
         self._hold(lambda stack: start(stack.hyper, *place(origins[stack.runs])))
 
-    def restore(self, carries: Sequence[Carry]) -> None:
+    def restore(self, carries: Sequence[RunState]) -> None:
         self._hold(lambda stack: self.compiled.place(carries[stack.runs]))
 
     def restart(self, iteration: int) -> None:
@@ -98,6 +98,6 @@ class Executor:
 
         return self._to_host(self._each(work))
 
-    def fetch(self, select: Callable[[Carry], PyTree]) -> PyTree:
+    def fetch(self, select: Callable[[RunState], PyTree]) -> PyTree:
         """A copy of what `select` takes from the carries."""
         return self._to_host([select(stack.carry) for stack in self._stacks])

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import Var, jaxprs_in_params
 
 from jaxdqn import loops
-from jaxdqn.runtime.program import Carry, Program
+from jaxdqn.runtime.program import Program, RunState
 
 _WORKSPACE = 9_000_000
 """cuBLAS's scratch space, for two products at once."""
@@ -36,7 +36,7 @@ def _temporaries(program: Program) -> int:
 def _drawn_ahead(program: Program) -> int:
     """For a block and for a rollout, and as much again on the way to it."""
 
-    def iterate(carry: Carry, iteration: jax.Array) -> tuple[Carry, None]:
+    def iterate(carry: RunState, iteration: jax.Array) -> tuple[RunState, None]:
         return program.iterate(program.hyper, True, iteration, carry), None
 
     blocks, collect = loops.blocks_for("gpu", program.loop.agent.rollout_steps), program.collect.jaxpr.jaxpr

@@ -33,7 +33,7 @@ TALLY = ("tally-total", "tally-error")
 """The names of the tally's arrays in a checkpoint."""
 
 
-class Carry(NamedTuple):
+class RunState(NamedTuple):
     """All that a run needs to go on."""
 
     state: Arrays  # the leaves of a `TrainState`, with keys as their bits
@@ -136,7 +136,7 @@ class Program:
         self.learned = [name for name in self.learn.result[1] if name not in self.played]
         self.tallied = [*self.played, COLLECTS, *self.learned, LEARNS]
         self.gauges = list(jax.eval_shape(lambda: self.loop.agent.gauges(self.loop.spec, jnp.int32(0))))
-        self.carry = Carry(self._start.result, jax.eval_shape(lambda: Tally.empty(len(self.tallied))))
+        self.carry = RunState(self._start.result, jax.eval_shape(lambda: Tally.empty(len(self.tallied))))
         self._names = [*array_names(self.typed_state), *TALLY]
 
     def _overrides(self, method: str) -> bool:
@@ -163,13 +163,13 @@ class Program:
         leaves = [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
         return jax.tree.unflatten(structure, leaves)
 
-    def _view(self, carry: Carry) -> TrainState:
+    def _view(self, carry: RunState) -> TrainState:
         return jax.tree.unflatten(jax.tree.structure(self.typed_state), carry.state)
 
-    def policy(self, carry: Carry) -> Weights:
+    def policy(self, carry: RunState) -> Weights:
         return self.loop.policy(self._view(carry))
 
-    def for_retrial(self, carry: Carry, policy: Weights) -> Arrays:
+    def for_retrial(self, carry: RunState, policy: Weights) -> Arrays:
         """A state whose evaluation plays `policy`, on episodes that no evaluation in training has played."""
         state = self._view(carry)
         agent = state.agent._replace(online=policy)
@@ -177,29 +177,29 @@ class Program:
             agent = agent._replace(target=policy.params, target_state=policy.state)
         return jax.tree.leaves(state._replace(seed=~state.seed, agent=agent))
 
-    def env_state(self, carry: Carry) -> PyTree:
+    def env_state(self, carry: RunState) -> PyTree:
         """As the `source` made it, without our wrappers' own."""
         return inner_state(self.loop.env, self._view(carry).env)
 
-    def by_name(self, carry: Carry) -> dict[str, Any]:
+    def by_name(self, carry: RunState) -> dict[str, Any]:
         """The arrays that a checkpoint holds. Orbax cannot save an empty one."""
         return {name: x for name, x in zip(self._names, jax.tree.leaves(carry), strict=True) if math.prod(x.shape)}
 
-    def from_names(self, arrays: Mapping[str, np.ndarray]) -> Carry:
+    def from_names(self, arrays: Mapping[str, np.ndarray]) -> RunState:
         """One run's carry. What `arrays` leaves out is zero."""
         likes, structure = jax.tree.flatten(self.carry)
         pairs = zip(self._names, likes, strict=True)
         leaves = [arrays[name] if name in arrays else np.zeros(like.shape, like.dtype) for name, like in pairs]
         return jax.tree.unflatten(structure, leaves)
 
-    def start(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Carry:
-        return Carry(self._start(hyper, seed, weights), Tally.empty(len(self.tallied)))
+    def start(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> RunState:
+        return RunState(self._start(hyper, seed, weights), Tally.empty(len(self.tallied)))
 
-    def restart(self, hyper: Arrays, carry: Carry, iteration: jax.Array) -> Carry:
+    def restart(self, hyper: Arrays, carry: RunState, iteration: jax.Array) -> RunState:
         state = self._bind(hyper).restart(self.typed(carry.state), iteration)
         return carry._replace(state=_plain(state))
 
-    def iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: Carry) -> Carry:
+    def iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: RunState) -> RunState:
         state, metrics = carry.state, {COLLECTS: 1, LEARNS: learning}
         if not (learning and self._overrides("step")):
             state, played = self.collect(hyper, state, iteration)
@@ -208,9 +208,9 @@ class Program:
             state, learned = self.learn(hyper, state, iteration)
             metrics |= learned
         values = jnp.array([metrics.get(name, 0) for name in self.tallied], jnp.float32)
-        return Carry(state, carry.tally.add(values))
+        return RunState(state, carry.tally.add(values))
 
-    def _span(self, hyper: Arrays, carry: Carry, span: Span, blocks: loops.Blocks) -> tuple[Carry, Arrays]:
+    def _span(self, hyper: Arrays, carry: RunState, span: Span, blocks: loops.Blocks) -> tuple[RunState, Arrays]:
         """Also gives the sums and the gauges at its end."""
         warmup = self.loop.warmup
         carry = carry._replace(tally=carry.tally.cleared_if(span.fresh > 0))
@@ -224,10 +224,12 @@ class Program:
         gauges = agent.gauges(self.loop.spec, span.stop * agent.rollout_steps)
         return carry, [carry.tally.total, jnp.array([gauges[name] for name in self.gauges], jnp.float32)]
 
-    def advance(self, hyper: Arrays, carry: Carry, spans: jax.Array, blocks: loops.Blocks) -> tuple[Carry, Reading]:
+    def advance(
+        self, hyper: Arrays, carry: RunState, spans: jax.Array, blocks: loops.Blocks
+    ) -> tuple[RunState, Reading]:
         """Takes a `span_table`."""
 
-        def take(index: Any, so_far: tuple[Carry, Arrays]) -> tuple[Carry, Arrays]:
+        def take(index: Any, so_far: tuple[RunState, Arrays]) -> tuple[RunState, Arrays]:
             carry, tables = so_far
             carry, rows = self._span(hyper, carry, Span(*spans[index]), blocks)
             return carry, [overwrite(table, row[None], index) for table, row in zip(tables, rows, strict=True)]

@@ -19,7 +19,7 @@ import pydantic
 
 from jaxdqn.errors import RunError
 from jaxdqn.store import arrays, migrations
-from jaxdqn.store.files import replacing
+from jaxdqn.store.files import replace_file
 
 _INDEX = "index.json"
 _UNFINISHED = ".jaxdqn-unfinished"
@@ -184,8 +184,7 @@ class Catalog:
     def commit(self, checkpoint: Checkpoint, keep: int) -> None:
         """Call once every share is written. Deletes what is now among no run's last `keep`."""
         unfinished = self.root / (checkpoint.folder + _UNFINISHED)
-        with replacing(unfinished / _INDEX) as file:
-            file.write(checkpoint.model_dump_json())
+        replace_file(unfinished / _INDEX, checkpoint.model_dump_json().encode())
         unfinished.rename(self.root / checkpoint.folder)
         self._remember(checkpoint)
         for old in {old.folder: old for run in checkpoint.runs for old in self._of_run[run][:-keep]}.values():

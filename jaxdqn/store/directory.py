@@ -12,8 +12,8 @@ import tomli_w
 
 from jaxdqn.errors import InputError, RunError
 from jaxdqn.store import journal, lock, policies, tables
-from jaxdqn.store.files import PARTIAL, read_if_there, replacing
-from jaxdqn.store.journal import METRICS, RECORD, History, Row, journal_path
+from jaxdqn.store.files import PARTIAL, read_if_there, replace_file
+from jaxdqn.store.journal import METRICS, RECORD, RecordedRows, Row, journal_path
 from jaxdqn.store.manifest import NAME, Manifest, Stamp, TableStamp
 from jaxdqn.store.migrations import IMPORTED
 
@@ -25,12 +25,12 @@ def peek(path: Path) -> bytes | None:
     if (path / NAME).exists():
         return (path / NAME).read_bytes()
     if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file. Use another `out` directory.")
+        raise InputError(f"{path} is a file. Use another --out (or out=).")
     if others := sorted(
         p.name for p in path.glob("*") if not p.name.startswith((lock.LOCK, lock.LEASE, NAME + PARTIAL))
     ):
         raise InputError(
-            f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty `out` directory."
+            f"{path} holds files that are not jaxdqn's, such as {others[0]}. Use a new or empty --out (or out=)."
         )
     return None
 
@@ -38,7 +38,7 @@ def peek(path: Path) -> bytes | None:
 def is_whole(path: Path, manifest: Manifest, runs: Collection[int]) -> bool:
     """Whether the record is sound, and the files that people use are as it has them."""
     has_policies = all(policies.is_in_place(path, run) for run in runs)
-    has_record = not History(path, manifest, runs).unrecorded
+    has_record = not RecordedRows(path, manifest, runs).unrecorded
     return has_policies and has_record and (path / CONFIG).exists() and tables.are_current(path, manifest)
 
 
@@ -60,7 +60,7 @@ class Directory:
         self.path, self.manifest, self._lock = path, manifest, held
         vouched = tables.runs_vouched_for(path, manifest)
         self._first = vouched if min(runs) >= vouched else 0  # metrics.csv is kept up to this run's rows
-        history = History(path, manifest, range(self._first, len(manifest.runs)))
+        history = RecordedRows(path, manifest, range(self._first, len(manifest.runs)))
         rows = history.rows
         self._imported = {run: rows[run] for run in history.unrecorded}
         self._journal = 1 + max((number for run in manifest.runs for number in run.journals), default=IMPORTED)
@@ -103,17 +103,15 @@ class Directory:
             if not self._first:
                 manifest.table = TableStamp()
             self.write_results()
-            with replacing(self.path / CONFIG, binary=True) as file:
-                tomli_w.dump(config, file)
+            replace_file(self.path / CONFIG, tomli_w.dumps(config).encode())
             tables.write_metrics(self.path, manifest)
 
     def _import(self) -> None:
         """Gives a record to the runs that had none. The table that it came from is kept as it was."""
         rows = [row for own in self._imported.values() for row in own]
-        with replacing(self.path / RECORD / f"imported-{self._journal}.csv", binary=True) as file:
-            file.write(read_if_there(self.path / METRICS))
-        with replacing(journal_path(self.path, self._journal), binary=True) as file:
-            file.write(line := journal.encode(rows))
+        replace_file(self.path / RECORD / f"imported-{self._journal}.csv", read_if_there(self.path / METRICS))
+        line = journal.encode(rows)
+        replace_file(journal_path(self.path, self._journal), line)
         self.manifest.journals[self._journal] = Stamp().followed_by(line)
         for run in self._imported:
             self.manifest.runs[run].journals = {self._journal: 0}

@@ -47,7 +47,7 @@ def _insert(rows: list[Row], row: Row) -> None:
     rows[bisect.bisect(rows, since, key=_step) : bisect.bisect(rows, row["step"], key=_step)] = [row]
 
 
-class History:
+class RecordedRows:
     """The rows of some runs as they stand now. The files are read at once, and parsed when first needed."""
 
     def __init__(self, directory: Path, manifest: Manifest, runs: Iterable[int]) -> None:

@@ -52,10 +52,10 @@ def holding(directory: Path) -> Iterator[filelock.BaseFileLock]:
         lock = _acquire(directory)
     except filelock.Timeout:
         raise InputError(
-            f"{directory} is in use by another live process. Wait for it, or use another `out` directory."
+            f"{directory} is in use by another live process. Wait for it, or use another --out (or out=)."
         ) from None
     except OSError as error:
-        raise InputError(f"cannot write to {directory} ({error.strerror}). Use another `out` directory.") from None
+        raise InputError(f"cannot write to {directory} ({error.strerror}). Use another --out (or out=).") from None
     try:
         yield lock
     finally:

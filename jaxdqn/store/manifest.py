@@ -10,7 +10,7 @@ import pydantic
 
 from jaxdqn.errors import InputError
 from jaxdqn.store import migrations
-from jaxdqn.store.files import replacing
+from jaxdqn.store.files import replace_file
 
 NAME = "manifest.json"
 
@@ -139,8 +139,7 @@ class Manifest(_Model):
             stored.scores = stored.scores | {self.steps(run): outcome.eval_return}
 
     def write(self, directory: Path) -> None:
-        with replacing(directory / NAME) as file:
-            file.write(self.model_dump_json(indent=1))
+        replace_file(directory / NAME, self.model_dump_json(indent=1).encode())
 
 
 def parse_manifest(content: bytes, directory: str | os.PathLike[str]) -> Manifest:

@@ -1,4 +1,4 @@
-"""Everything that older releases stored, brought to today's form. No other module knows an old format.
+"""Everything that older releases stored, brought to today's form. What cannot be recovered is marked as unknown.
 
 Each function works in memory, so reading never changes a directory. The next start that writes there stores the result.
 `tests/fixtures` has a directory from each release, which must open and resume.

@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxdqn.errors import InputError, bad_value
 from jaxdqn.settings import is_whole_number
 from jaxdqn.store import policy_file
-from jaxdqn.store.files import read_if_there, replacing
+from jaxdqn.store.files import read_if_there, replace_file
 from jaxdqn.store.journal import RECORD
 from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policy_file import SavedPolicy
@@ -37,8 +37,7 @@ def _source(directory: Path, run: int) -> Path | None:
 
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path, binary=True) as file:
-        file.write(content)
+    replace_file(path, content)
 
 
 def is_in_place(directory: Path, run: int) -> bool:

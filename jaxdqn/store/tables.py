@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxdqn.store.files import read_if_there, replacing
-from jaxdqn.store.journal import METRICS, History, Row
+from jaxdqn.store.files import read_if_there, replace_file
+from jaxdqn.store.journal import METRICS, RecordedRows, Row
 from jaxdqn.store.manifest import Manifest, TableStamp
 from jaxdqn.store.text import cell
 
@@ -39,23 +39,18 @@ def _is_stamped(content: bytes, manifest: Manifest) -> bool:
     return manifest.table.size > 0 and content.startswith(_header(manifest)) and manifest.table.fits(content)
 
 
-def _replace(path: Path, content: bytes) -> None:
-    with replacing(path, binary=True) as file:
-        file.write(content)
-
-
 def write_summary(directory: Path, manifest: Manifest) -> None:
-    _replace(directory / SUMMARY, _summary(manifest))
+    replace_file(directory / SUMMARY, _summary(manifest))
 
 
 def write_metrics(directory: Path, manifest: Manifest) -> TableStamp:
     """Sorted by run and step. What the stamp vouches for is kept, so adding runs does not redo the old ones."""
     old, stamp = read_if_there(directory / METRICS), manifest.table
     start, first = (old[: stamp.size], stamp.runs) if _is_stamped(old, manifest) else (_header(manifest), 0)
-    history = History(directory, manifest, range(first, len(manifest.runs)))
+    history = RecordedRows(directory, manifest, range(first, len(manifest.runs)))
     content = start + metric_lines(manifest, (row for rows in history.rows.values() for row in rows))
     if content != old:
-        _replace(directory / METRICS, content)
+        replace_file(directory / METRICS, content)
     return TableStamp(runs=len(manifest.runs), size=len(content), crc=zlib.crc32(content))
 
 

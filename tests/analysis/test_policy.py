@@ -43,6 +43,8 @@ def test_a_policy_takes_raw_observations_and_answers_in_reward_units():
 
     played = Image.open(jaxdqn.play(jaxdqn.load_result("out"), epsilon=1, fps=4)[0])
     assert played.n_frames > 5 and played.size == (320, 240) and played.info["duration"] % 250 == 0
+    jaxdqn.play("out", out="films/", max_steps=3)
+    assert Image.open("films/run-0.gif").info["duration"] % 30 == 0
     with pytest.raises(jaxdqn.InputError, match="is a GIF"):
         jaxdqn.play("out", out="film.mp4")
 
@@ -115,8 +117,9 @@ def logged(folder, tag):
     return values
 
 
-def test_tensorboard_keeps_the_rows_of_runs_that_take_turns():
-    board = jaxdqn.TensorBoard("board")
+def test_tensorboard_keeps_the_rows_of_runs_that_take_turns(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    board = jaxdqn.TensorBoard("~/board")
     for step in range(6):
         board([{"run": step % 2, "step": step, "loss": step}])
     board.close()

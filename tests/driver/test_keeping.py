@@ -57,6 +57,7 @@ def test_each_kept_policy_is_the_one_that_its_step_had_and_the_best_has_the_high
     ]:
         with pytest.raises(jaxdqn.InputError, match=message):
             jaxdqn.load_policy(out, at=at)
+    assert jaxdqn.score("all", np.array([0]), episodes=1).run.tolist() == [0]
     assert jaxdqn.play("all", at=600, max_steps=2)[0].name == "run-0-600.gif"
     monkeypatch.setattr(sys, "argv", ["jaxdqn", "eval", "all", "--at", "700"])
     with pytest.raises(SystemExit):

@@ -172,7 +172,7 @@ def test_what_is_stored_reads_back_as_the_same_runs(changes, sweep):
     assert stored.model_dump(exclude={"checked"}) == manifest.model_dump(exclude={"checked"})
 
 
-@pytest.mark.parametrize("name", ["episodes", "step", "loss"])
+@pytest.mark.parametrize("name", ["episodes", "step", "eval/rank"])
 def test_a_metric_cannot_take_a_built_in_columns_name(name):
     def loss(nets, batch):
         return nets.online(batch.obs).q[:, 0], batch.reward, {name: batch.reward}

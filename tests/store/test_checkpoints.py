@@ -62,7 +62,7 @@ async def write_nothing(*_, **__):
     ("where", "fault"),
     [
         ("arrays._open_store", full),
-        ("checkpoints.replacing", full),
+        ("checkpoints.replace_file", full),
         ("arrays._EveryHostWrites.serialize", write_nothing),
     ],
     ids=["arrays", "index", "unreadable"],

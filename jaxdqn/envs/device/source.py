@@ -14,6 +14,7 @@ from jaxdqn.envs.device.game import Game
 from jaxdqn.envs.encoding import encoded
 from jaxdqn.envs.source import Source, with_frames
 from jaxdqn.errors import bad_value, suggest
+from jaxdqn.precision import narrow_type
 from jaxdqn.settings import Fixed
 from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, as_given, bounds_of, labels_of
 
@@ -85,7 +86,7 @@ class OnDevice(Source):
         return dataclasses.replace(params, **derived) if derived else params
 
     def _leaf(self, x: jax.ShapeDtypeStruct, params: Any, path: Sequence[Any], encoding: str) -> Leaf:
-        leaf = Leaf(x.shape or (1,), "bool" if self.game.is_binary else x.dtype.name.replace("64", "32"))
+        leaf = Leaf(x.shape or (1,), "bool" if self.game.is_binary else narrow_type(x.dtype))
         values = self.game.values(params, path)
         is_index = x.shape == () and np.dtype(leaf.dtype).kind in "iu"
         if values and values.is_index and is_index:

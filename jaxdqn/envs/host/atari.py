@@ -13,7 +13,7 @@ from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.host.env import HostEnv, Session
 from jaxdqn.envs.host.outside import Outside
 from jaxdqn.envs.source import Behaviour, Source
-from jaxdqn.errors import InputError, bad_value
+from jaxdqn.errors import InputError, bad_value, fitting_options
 from jaxdqn.naming import lookup
 from jaxdqn.spec import Leaf, Spec
 from jaxdqn.stepping.group import Arrays, Sums
@@ -88,10 +88,8 @@ class Atari(Outside):
     def _screen_and_actions(self) -> tuple[Leaf, int]:
         from jaxdqn.envs.config import Env
 
-        try:
+        with fitting_options(self._options, self._id):
             envs = self._make(Env(), 1)
-        except TypeError as error:
-            raise bad_value("options", dict(self._options), f"do not fit {self._id}: {error}") from None
         envs.close()
         if not hasattr(envs.single_action_space, "n"):
             raise InputError("has continuous actions, and DQN needs discrete ones.", "id")

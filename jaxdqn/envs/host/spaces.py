@@ -16,6 +16,7 @@ from jaxdqn import words
 from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.envs.encoding import Range, encoded, range_of
 from jaxdqn.errors import InputError
+from jaxdqn.precision import narrow_type
 from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, as_given, bounds_of, labels_of
 from jaxdqn.stepping.group import Field, first_observation
 
@@ -68,7 +69,7 @@ def _plain_leaf(space: Any) -> Leaf:
         return Leaf((words.BITS,), "bool", is_text=True)
     if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
         raise InputError(f"has observations of type {type(space).__name__}, which have no fixed size.", "id")
-    dtype = "bool" if isinstance(space, spaces.MultiBinary) else np.dtype(space.dtype).name.replace("64", "32")
+    dtype = "bool" if isinstance(space, spaces.MultiBinary) else narrow_type(space.dtype)
     is_grey = dtype == "uint8" and len(space.shape) == 2
     return Leaf((*space.shape, 1) if is_grey else space.shape or (1,), dtype)
 

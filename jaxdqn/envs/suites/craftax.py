@@ -60,7 +60,7 @@ class Craftax(Game):
         return Move(obs, state, reward, terminated, truncated, metrics, episode_metrics)
 
     def actions(self, params: Any) -> Actions:
-        return Actions.of_sizes(int(self.env.action_space(params).n), is_scalar=True)
+        return Actions.single(int(self.env.action_space(params).n))
 
     def space(self, params: Any) -> Any:
         return self.env.observation_space(params)

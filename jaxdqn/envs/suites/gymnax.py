@@ -17,7 +17,7 @@ from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source
 from jaxdqn.envs.suites import plotting, seaquest
-from jaxdqn.errors import InputError, bad_value, suggest
+from jaxdqn.errors import InputError, bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
 
 with plotting.deferred():
@@ -176,8 +176,6 @@ def from_id(name: str, options: Mapping[str, Any]) -> Source:
     if name not in gymnax.registered_envs:
         hint = f"Did you mean 'gymnasium:{name}'?" if name in gymnasium.registry else suggest(name, builtin_ids())
         raise bad_value("id", name, f"unknown environment. {hint}")
-    try:
+    with fitting_options(options, name):
         made = gymnax.make(name, **options)
-    except TypeError as error:
-        raise bad_value("options", dict(options), f"do not fit {name}: {error}.") from None
     return adopt(made)

@@ -19,7 +19,7 @@ from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, copy_chain, raw_key, s
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source
-from jaxdqn.errors import InputError, bad_value, suggest
+from jaxdqn.errors import InputError, bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
 
 _DONE_HERE = (wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
@@ -99,8 +99,6 @@ def from_id(name: str, options: Mapping[str, Any]) -> Source:
     known = sorted(jumanji.registered_environments())
     if name not in known:
         raise bad_value("id", f"jumanji:{name}", f"unknown environment. {suggest(name, known)}")
-    try:
+    with fitting_options(options, name):
         env = jumanji.make(name, **options)
-    except TypeError as error:
-        raise bad_value("options", dict(options), f"do not fit {name}: {error}.") from None
     return adopt(env)

@@ -5,14 +5,13 @@ from typing import Any
 
 import jax
 import navix
-import numpy as np
 
 from jaxdqn.actions import Actions
 from jaxdqn.envs.device.game import Game, Move, check_not_passed_over, raw_key
 from jaxdqn.envs.device.source import OnDevice
-from jaxdqn.envs.encoding import Range
+from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source
-from jaxdqn.errors import bad_value, suggest
+from jaxdqn.errors import bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
 
 _FUNCTIONS = {"observation_fn": navix.observations, "reward_fn": navix.rewards, "termination_fn": navix.terminations}
@@ -37,14 +36,14 @@ class Navix(Game):
         )
 
     def actions(self, params: Any) -> Actions:
-        return Actions.of_sizes(len(self.env.action_set), is_scalar=True)
+        return Actions.single(len(self.env.action_set))
 
     def time_limit(self, params: Any) -> int:
         return int(self.env.max_steps)
 
     def values(self, params: Any, path: Sequence[Any]) -> Range | None:
         name, space = getattr(self.env.observation_fn, "__name__", ""), self.env.observation_space
-        declared = Range(np.min(space.minimum).item(), np.max(space.maximum).item())
+        declared = range_of(space.minimum, space.maximum)
         return _VALUES.get(name.removesuffix("_first_person"), declared)
 
     def film(self, states: Sequence[PyTree]) -> list[Any]:
@@ -66,7 +65,5 @@ def from_id(name: str, options: Mapping[str, Any]) -> Source:
             if not hasattr(module, named):
                 raise bad_value(f"options.{key}", named, f"is not in {module.__name__}.")
             arguments[key] = getattr(module, named)
-    try:
+    with fitting_options(options, name):
         return adopt(navix.make(name, **arguments))
-    except TypeError as error:
-        raise bad_value("options", dict(options), f"do not fit {name}: {error}.") from None

@@ -36,7 +36,7 @@ class Pgx(Game):
 
     def actions(self, params: Any) -> Actions:
         state = jax.eval_shape(lambda: self.reset(jax.random.key(0), params)[1])
-        return Actions.of_sizes(len(state.legal_action_mask), is_scalar=True)
+        return Actions.single(len(state.legal_action_mask))
 
     def time_limit(self, params: Any) -> int:
         return 1 if self.is_users else NO_LIMIT

@@ -15,7 +15,7 @@ from jaxdqn.envs.device.game import Game, Move, copy_chain, raw_key
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range
 from jaxdqn.envs.source import Source
-from jaxdqn.errors import bad_value, suggest
+from jaxdqn.errors import bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
 
 
@@ -37,7 +37,7 @@ class XMiniGrid(Game):
         return Move(timestep.observation, timestep, timestep.reward, terminated, timestep.last() & ~terminated)
 
     def actions(self, params: Any) -> Actions:
-        return Actions.of_sizes(self.env.num_actions(params), is_scalar=True)
+        return Actions.single(self.env.num_actions(params))
 
     def values(self, params: Any, path: Sequence[Any]) -> Range | None:
         """A cell is a tile and a colour. The rules and the goal, where a wrapper adds them, are made of the same."""
@@ -65,8 +65,6 @@ def from_id(name: str, options: Mapping[str, Any]) -> Source:
     known = xminigrid.registered_environments()
     if name not in known:
         raise bad_value("id", f"xminigrid:{name}", f"unknown environment. {suggest(name, known)}")
-    try:
+    with fitting_options(options, name):
         made = xminigrid.make(name, **options)
-    except TypeError as error:
-        raise bad_value("options", dict(options), f"do not fit {name}: {error}.") from None
     return adopt(made)
