@@ -1,5 +1,6 @@
 """`jaxdqn.run`: from a request to a finished run directory."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxdqn.admission.admit import admit
+from jaxdqn.admission.admit import Admitted, admit
+from jaxdqn.analysis.objects import unnamed_objects
 from jaxdqn.analysis.results import Result, load_result
 from jaxdqn.dotted import flatten
 from jaxdqn.driver.callbacks import Callback
@@ -71,7 +73,15 @@ def run(
         signal = train(admitted, callbacks, Display(quiet or not cluster.is_leader()))
     if signal:
         raise exit_for(signal)
-    return load_result(admitted.path, [run.number for run in admitted.programs])
+    return _result(admitted)
+
+
+def _result(admitted: Admitted) -> Result:
+    manifest = admitted.manifest
+    points = {manifest.runs[run.number].setting: run.settings for run in admitted.programs}
+    objects = {index: unnamed_objects(settings, manifest.settings[index].values) for index, settings in points.items()}
+    result = load_result(admitted.path, [run.number for run in admitted.programs])
+    return dataclasses.replace(result, _objects=objects)
 
 
 def _facts(request: Request, path: Path | None) -> dict[str, Any]:

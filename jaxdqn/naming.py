@@ -34,8 +34,8 @@ def lookup(reference: Any) -> Any:
         return reference
     if is_unnamed(reference):
         raise InputError(
-            f"{reference} was a Python object with no importable name. Pass it again from Python "
-            "(in `overrides`, under this key), or set this key to 'package.module:name'."
+            f"{reference} was a Python object with no importable name. Give the result of `run` in place of its path, "
+            "pass the object again (in `overrides`, under this key), or set this key to 'package.module:name'."
         )
     module, _, name = reference.partition(":")
     if not all(word.isidentifier() for word in f"{module}.{name}".split(".")):

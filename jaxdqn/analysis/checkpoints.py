@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jaxdqn.admission.resumption import changed_arrays
 from jaxdqn.analysis.objects import Overrides, with_objects
 from jaxdqn.analysis.policies import edited
+from jaxdqn.analysis.results import manifest_with_objects
 from jaxdqn.dotted import flatten, nest
 from jaxdqn.driver.wave import read_carries
 from jaxdqn.errors import InputError, bad_value
@@ -18,7 +19,7 @@ from jaxdqn.runtime.program import Program
 from jaxdqn.settings import is_whole_number
 from jaxdqn.store import policies
 from jaxdqn.store.checkpoints import Catalog, Checkpoint
-from jaxdqn.store.manifest import Manifest, read_manifest
+from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
 from jaxdqn.trainer import TrainState
 
@@ -80,7 +81,7 @@ def load_checkpoint(
     `overrides` passes again any of your own objects that cannot be imported, as for `load_policy`.
     """
     path = Path(directory).expanduser()
-    manifest = read_manifest(path)
+    manifest = manifest_with_objects(directory)
     checkpoint = find_checkpoint(path, manifest, run, at)
     program = _program(manifest, run, overrides)
     if changed := changed_arrays(checkpoint, program):

@@ -6,7 +6,7 @@ from typing import Any
 from jaxdqn.agents import Agent
 from jaxdqn.dotted import flatten, nest
 from jaxdqn.errors import InputError, under
-from jaxdqn.naming import is_reference
+from jaxdqn.naming import is_reference, is_unnamed
 from jaxdqn.networks import recipes
 from jaxdqn.networks.cores import Core
 from jaxdqn.networks.heads import Head
@@ -66,10 +66,23 @@ def _passed_again(overrides: Mapping[str, Any], saved: Mapping[str, Any]) -> dic
     return code
 
 
+def unnamed_objects(settings: Part | Mapping[str, Any], stored: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted key, the objects in `settings` that their `stored` table can only describe."""
+    live: Mapping[str, Any] = vars(settings) | {"kind": type(settings)} if isinstance(settings, Part) else settings
+    found = {}
+    for name in stored.keys() & live.keys():
+        if is_unnamed(stored[name]):
+            found[prefix + name] = live[name]
+        elif isinstance(stored[name], Mapping) and isinstance(live[name], Part | Mapping):
+            found |= unnamed_objects(live[name], stored[name], f"{prefix}{name}.")
+    return found
+
+
 def with_objects(table: Mapping[str, Any], point: StoredPoint, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Some of a point's stored settings, with the objects that its recipes and the dotted `overrides` give."""
+    """Some of a point's stored settings, with objects from the dotted `overrides`, this process, or recipes."""
     saved = flatten(table)
-    objects = _passed_again(overrides, saved)
+    at_hand = {key: thing for key, thing in point.objects.items() if key in saved}
+    objects = at_hand | _passed_again(overrides, saved)
     for key in (point.recipes.keys() & saved.keys()) - objects.keys():
         with under(key.removesuffix(".module")):
             objects[key] = recipes.read(point.recipes[key])

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from jaxdqn.analysis.destinations import destination
-from jaxdqn.analysis.objects import Overrides
+from jaxdqn.analysis.objects import Overrides, with_objects
 from jaxdqn.analysis.policies import open_policy
+from jaxdqn.analysis.results import manifest_with_objects
 from jaxdqn.dotted import flatten, is_under, nest
 from jaxdqn.envs import Env
 from jaxdqn.envs.catalog import prefix_of
@@ -27,7 +28,7 @@ from jaxdqn.policy import Policy
 from jaxdqn.settings import AUTOMATIC
 from jaxdqn.spec import SCREEN_SIDE, Spec
 from jaxdqn.store import policies
-from jaxdqn.store.manifest import Manifest, read_manifest
+from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
 
 SLOWEST_GIF, FASTEST_GIF = 0.1, 50  # frames a second. Browsers slow down a faster one
@@ -35,14 +36,15 @@ SLOWEST_GIF, FASTEST_GIF = 0.1, 50  # frames a second. Browsers slow down a fast
 
 def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> Env:
     stored, changes = manifest.values(run)["env"], nest(overrides or {}).get("env", {})
+    at_hand = with_objects({"env": stored}, manifest.point(run), {})["env"]
     with under("env"):
         if (
             isinstance(changes.get("id"), str)
             and not is_unnamed(stored["id"])
             and prefix_of(changes["id"]) != prefix_of(stored["id"])
         ):
-            stored = stored | {"params": {}, "options": {}, "workers": 0}  # another suite has others
-        env = Env.of(nest(changes, stored)).resolve()
+            at_hand = at_hand | {"params": {}, "options": {}, "workers": 0}  # another suite has others
+        env = Env.of(nest(changes, at_hand)).resolve()
         spec, trained = env.build(1).spec, policy.q_function.spec
         has_same_keys = trained.structure is None or spec.paths == trained.paths
         if (spec.leaves, spec.num_actions) != (trained.leaves, trained.num_actions) or not has_same_keys:
@@ -84,7 +86,7 @@ def score(
     changes = nest(overrides or {}).get("eval", {})
     episodes = changes.get("episodes", AUTOMATIC) if episodes is None else episodes
     changes |= {"episodes": FINAL_EPISODES if episodes == AUTOMATIC else episodes}
-    path, manifest = Path(directory).expanduser(), read_manifest(directory)
+    path, manifest = Path(directory).expanduser(), manifest_with_objects(directory)
 
     def has_policy(run: int) -> bool:
         if at == "last":
@@ -149,7 +151,7 @@ def play(
         raise bad_value("fps", fps, f"a GIF shows between {SLOWEST_GIF} and {FASTEST_GIF} frames a second.")
     if out and Path(out).suffix.lower() in (".mp4", ".webm", ".mov", ".avi", ".mkv"):
         raise bad_value("out", str(out), "the film is a GIF. Name it .gif, and convert it with ffmpeg.")
-    manifest = read_manifest(directory)
+    manifest = manifest_with_objects(directory)
     policy = open_policy(Path(directory).expanduser(), manifest, run, at, overrides, allow_code_change)
     settings = _environment(manifest, run, overrides, policy)
     env = settings.build(1, filming=True)

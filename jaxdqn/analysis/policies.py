@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxdqn.agents import DQN, Agent
 from jaxdqn.analysis.objects import Overrides, with_objects
+from jaxdqn.analysis.results import manifest_with_objects
 from jaxdqn.dotted import flatten, nest
 from jaxdqn.errors import ALLOW_CODE_CHANGE, InputError, bad_value, under
 from jaxdqn.naming import is_reference, is_unnamed, lookup
@@ -24,7 +25,7 @@ from jaxdqn.networks.torsos import Custom
 from jaxdqn.policy import Policy
 from jaxdqn.probes import probe_values
 from jaxdqn.store import policies
-from jaxdqn.store.manifest import Manifest, StoredPoint, read_manifest
+from jaxdqn.store.manifest import Manifest, StoredPoint
 from jaxdqn.store.policies import At
 from jaxdqn.store.policy_file import SavedPolicy
 
@@ -127,12 +128,13 @@ def load_policy(
 ) -> Policy:
     """A run's policy: the last, or with `eval.keep` the one `at="best"` or at a step.
 
-    Your own network, core, head or agent is imported. One that cannot be, such as a class in a notebook, must be passed
-    again, as in `overrides={"agent.network": MyNet()}`. It is refused unless it computes what it did in training.
+    Your own network, core, head or agent is imported. One that cannot be, such as a class in a notebook, comes with
+    the `Result` of `run` as `directory`, or is passed again, as in `overrides={"agent.network": MyNet()}`. It is
+    refused unless it computes what it did in training.
     """
     for key in flatten(nest(overrides or {})):
         # `env.id` is how `score` is given an unnamed environment, and the same overrides may serve both.
         if key.partition(".")[0] != "agent" and key != "env.id":
             raise InputError("has no effect on a saved policy.", key)
     path = Path(directory).expanduser()
-    return open_policy(path, read_manifest(path), run, at, overrides, allow_code_change)
+    return open_policy(path, manifest_with_objects(directory), run, at, overrides, allow_code_change)

@@ -14,6 +14,7 @@ import numpy as np
 from jaxdqn import loops
 from jaxdqn.analysis.checkpoints import find_checkpoint
 from jaxdqn.analysis.objects import Overrides, with_objects
+from jaxdqn.analysis.results import manifest_with_objects
 from jaxdqn.dotted import flatten, nest
 from jaxdqn.envs import Env
 from jaxdqn.errors import InputError, RunError, bad_value, under
@@ -25,7 +26,7 @@ from jaxdqn.runtime.program import array_names
 from jaxdqn.spec import PyTree, Spec
 from jaxdqn.store import checkpoints
 from jaxdqn.store.checkpoints import Checkpoint
-from jaxdqn.store.manifest import Manifest, read_manifest
+from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
 
 PIECE_BYTES = 1 << 26
@@ -147,7 +148,7 @@ def load_replay(
     if rows is not None and not (isinstance(rows, int | np.integer) and rows >= 1):
         raise bad_value("rows", rows, "expected a count of 1 or more.")
     path = Path(directory).expanduser()
-    manifest = read_manifest(path)
+    manifest = manifest_with_objects(directory)
     checkpoint = find_checkpoint(path, manifest, run, at)
     reader = _reader(manifest, run, checkpoint, overrides)
     row_bytes = 2 * loops.nbytes(jax.eval_shape(reader.spec.zeros)) + 32

@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -14,12 +15,19 @@ from jaxdqn.store.manifest import Manifest, read_manifest
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The tables of some runs of a directory. It can be given wherever that directory can."""
+    """The tables of some runs of a directory. It can be given wherever that directory can.
+
+    One from `run` also brings your objects that cannot be imported, such as a notebook's classes, unless it is pickled.
+    """
 
     path: Path  # the directory
     runs: list[int]  # their numbers
     manifest: Manifest = dataclasses.field(repr=False)
     _history: RecordedRows = dataclasses.field(repr=False)
+    _objects: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict, repr=False)  # by point, then by key
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_objects": {}}
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -38,6 +46,15 @@ class Result:
         table = pd.DataFrame(rows, columns=list(names))
         table = table.astype({name: float for name in table if table[name].dtype == object})
         return pd.DataFrame(map(self.manifest.identity, self.runs)).merge(table, on="run")
+
+
+def manifest_with_objects(directory: str | os.PathLike[str]) -> Manifest:
+    """The manifest as it stands now, with the objects that `directory` brings if it is a `Result`."""
+    manifest = read_manifest(directory)
+    if isinstance(directory, Result):
+        for index, point in enumerate(manifest.settings):
+            point.objects = directory._objects.get(index, {})
+    return manifest
 
 
 def load_result(directory: str | os.PathLike[str], runs: Sequence[int] | None = None) -> Result:

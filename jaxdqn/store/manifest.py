@@ -29,6 +29,7 @@ class StoredPoint(_Model):
     identity: str = ""  # a digest of what it resolves to, under the request that `Manifest.checked` stands for
     is_exact: bool = True  # whether `env.options` are stored with their types, and large ones by their contents
     recipes: dict[str, Any] = {}  # by key, how to make again the modules that `values` can only describe
+    objects: dict[str, Any] = pydantic.Field(default={}, exclude=True)  # by key, those at hand in this process
 
 
 class Outcome(_Model):

@@ -62,9 +62,11 @@ def test_an_unnamed_network_is_asked_for_and_scores_match_closed_forms():
         jaxdqn.load_policy("out")
     objects = {"agent.network": network, "env.id": env}
     np.testing.assert_allclose(jaxdqn.load_policy("out", overrides=objects).q([[1]]), [[1, 3]], atol=0.02)
-    assert jaxdqn.score("out", episodes=4000, epsilon=0.5, overrides=objects).eval_return[0] == pytest.approx(
-        2.5, abs=0.05
-    )
+    assert jaxdqn.score(result, episodes=4000, epsilon=0.5).eval_return[0] == pytest.approx(2.5, abs=0.05)
+    np.testing.assert_allclose(jaxdqn.load_checkpoint(result).policy.q([[1]]), [[1, 3]], atol=0.02)
+    assert set(next(jaxdqn.load_replay(result)).reward) == {1, 3}
+    with pytest.raises(jaxdqn.InputError, match="no importable name"):
+        jaxdqn.load_policy(pickle.loads(pickle.dumps(result)))
     np.testing.assert_allclose(logged_losses("board/run-0"), result.metrics.loss.dropna(), rtol=1e-6)
 
 
