@@ -131,7 +131,7 @@ def race(out: Path) -> pd.DataFrame:
 
 
 def breakout(out: Path) -> pd.DataFrame:
-    results = {name: train(name, name, 2) for name in (f"minatar-{x}" for x in ("dqn", "iqn", "rainbow", "pqn"))}
+    results = {name: train(name, name, 4) for name in (f"minatar-{x}" for x in ("dqn", "iqn", "rainbow", "pqn"))}
     return pd.concat(_with_original(scores(name, result), result) for name, result in results.items())
 
 
