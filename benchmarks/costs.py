@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.compare import python, spread
+from benchmarks.original import BEST_PUBLISHED
 from benchmarks.sides import Config, peak_megabytes, timed_run, workload_path
 
 QUIET = {"eval": {"every_steps": "100%", "episodes": 1, "max_steps": 10}}
@@ -98,6 +99,20 @@ def workers(repeats: int) -> dict[str, Any]:
     slow = {"env.id": "benchmarks.burning:make", "steps": 10_000}
     cases = {f"{count} workers": functools.partial(_rate, "host", slow | {"env.workers": count}) for count in (0, 2)}
     return _interleaved(cases, repeats)
+
+
+def minatar(repeats: int) -> dict[str, Any]:
+    """On each game, `minatar` against `minatar-rainbow`, with a run on each of two cores."""
+
+    def rate(preset: str, game: str) -> float:
+        changes = {"env.id": f"{game}-MinAtar", "steps": 4096 * 24, "log.every_steps": 4096 * 4, "seeds": 2}
+        return timed_run(preset, QUIET | changes)["rate"]
+
+    presets = ("minatar-rainbow", "minatar")
+    return {
+        game: _interleaved({preset: functools.partial(rate, preset, game) for preset in presets}, repeats)
+        for game in BEST_PUBLISHED
+    }
 
 
 def _fresh(function: str, *arguments: Any, **variables: str) -> Any:
@@ -258,7 +273,7 @@ def environments(repeats: int) -> dict[str, Any]:
     }
 
 
-SECTIONS = (curves, capacity, variants, overhead, workers, memory, startup, scaling, replay, environments)
+SECTIONS = (curves, capacity, variants, overhead, workers, minatar, memory, startup, scaling, replay, environments)
 
 
 def measure(name: str, repeats: int) -> dict[str, Any]:
