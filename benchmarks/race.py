@@ -19,7 +19,7 @@ def _train_until_passed(game: str, seed: int) -> dict[str, Any]:
 
     def has_passed(rows: list[Any]) -> bool:
         for row in rows:
-            if row["eval_return"] is None:
+            if "eval_return" not in row:
                 continue
             began, step = time.time(), row["step"]
             policy = jaxdqn.load_policy(out, at=step)
