@@ -3,6 +3,7 @@
 Orbax's `save` has barriers, at which a host that failed would leave the rest waiting. Its handler has none.
 """
 
+import itertools
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +19,34 @@ from etils import epath
 
 from jaxdqn.store import migrations
 
-_BLOCK_BYTES = 1 << 26
+_CHUNK_BYTES = 1 << 20
+"""A chunk this small is compressed, or read back and compared, without leaving the processor's cache."""
+
+_CHUNKS_AHEAD = 16
+"""How many chunks are being read back at any time."""
+
+_CODECS = [
+    {"name": "bytes", "configuration": {"endian": "little"}},
+    # LZ4 takes a fraction of zstd's time, and still shrinks screens and empty replay a hundredfold.
+    {"name": "blosc", "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle"}},
+]
+
+
+def _chunk_shape(x: np.ndarray) -> list[int]:
+    """Whole trailing axes and a slice of the next, so that each chunk is one stretch of `x` in memory."""
+    shape, room = [], _CHUNK_BYTES // x.itemsize
+    for size in reversed(x.shape):
+        pieces = -(-size // room)
+        shape.append(-(-size // pieces))  # of equal size, since the last chunk is padded
+        room = max(1, room // size)
+    return shape[::-1]
+
+
+def _chunks(x: np.ndarray) -> Iterator[tuple[slice, ...]]:
+    def cuts(size: int, step: int) -> list[slice]:
+        return [slice(first, min(first + step, size)) for first in range(0, size, step)]
+
+    return itertools.product(*map(cuts, x.shape, _chunk_shape(x)))
 
 
 @contextmanager
@@ -42,14 +70,11 @@ class _EveryHostWrites(ocp.type_handlers.NumpyHandler):
 
     async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
         store, transaction = _open_store(infos[0].parent_dir), ts.Transaction()
-        spec = {
-            "driver": "zarr3",
-            "metadata": {"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "zstd"}]},
-            "store_data_equal_to_fill_value": True,
-        }
+        spec = {"driver": "zarr3", "metadata": {"codecs": _CODECS}, "store_data_equal_to_fill_value": True}
         for info, x in zip(infos, values, strict=True):
             options: dict[str, Any] = {"shape": x.shape, "dtype": x.dtype, "transaction": transaction}
-            array = await ts.open(spec, kvstore=store / f"{info.name}/", create=True, **options)
+            layout = ts.ChunkLayout(chunk_shape=_chunk_shape(x))
+            array = await ts.open(spec, kvstore=store / f"{info.name}/", create=True, chunk_layout=layout, **options)
             await array.write(x, can_reference_source_data_indefinitely=True)
         await transaction.commit_async()
         return []
@@ -76,14 +101,12 @@ def _merged(stores: Sequence[ts.KvStore]) -> ts.KvStore:
 
 
 def _check_readable(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Compares every stored byte with `arrays`. It takes a few chunks at a time, so replay is not copied again."""
     with reading(folder, list(arrays)) as stored:
-        for name, x in arrays.items():
-            # In blocks along the longest axis, so that replay is never in memory a third time.
-            axis = int(np.argmax(x.shape))
-            size = max(1, x.shape[axis] * _BLOCK_BYTES // x.nbytes)
-            for first in range(0, x.shape[axis], size):
-                block = (slice(None),) * axis + (slice(first, min(first + size, x.shape[axis])),)
-                if stored[name][block].read().result().tobytes() != x[block].tobytes():
+        chunks = ((name, index) for name, x in arrays.items() for index in _chunks(x))
+        while reads := [(name, at, stored[name][at].read()) for name, at in itertools.islice(chunks, _CHUNKS_AHEAD)]:
+            for name, index, read in reads:
+                if read.result().tobytes() != arrays[name][index].tobytes():
                     raise OSError(f"{name} reads back differently")
 
 
