@@ -1,8 +1,17 @@
-"""A callback that mirrors metrics.csv to TensorBoard."""
+"""A callback that mirrors metrics.csv to TensorBoard.
 
+tensorboardX's own writer holds two threads and three descriptors for each run, which a wave of a thousand cannot have.
+So its events are appended here, and no file stays open between calls.
+"""
+
+import dataclasses
+import itertools
 import os
 import re
-from collections.abc import Sequence
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +22,44 @@ from jaxdqn.store.journal import Row
 
 def _metrics(row: Row) -> dict[str, Any]:
     names = list(row)
-    return {name: row[name] for name in names[names.index("step") + 1 :]}
+    return {name: row[name] for name in names[names.index("step") + 1 :] if row[name] is not None}
+
+
+def _record(**fields: Any) -> bytes:
+    """An event as a TFRecord: its length and its bytes, each followed by a checksum."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(data)), data))
+
+
+@dataclasses.dataclass
+class _EventFile:
+    path: Path
+    last_step: int | None = None
+
+    def _records(self, row: Row) -> Iterator[bytes]:
+        from tensorboardX.proto.event_pb2 import SessionLog
+        from tensorboardX.summary import hparams, scalar
+
+        step = row["step"]
+        if self.last_step is None:
+            yield _record(file_version="brain.Event:2")
+        if self.last_step is None or step <= self.last_step:
+            # A resumed run repeats the rows since its checkpoint. This makes TensorBoard drop the earlier copies.
+            yield _record(step=step, session_log=SessionLog(status=SessionLog.START))
+        if self.last_step is None and isinstance(row, LoggedRow):
+            plain = {key: x if isinstance(x, int | float) else str(x) for key, x in row.settings.items()}
+            # Only the start of a session. TensorBoard then finds the settings and metrics of all the runs by itself.
+            _, start, _ = hparams(plain, {})
+            yield _record(summary=start)
+        yield _record(step=step, summary={"value": [scalar(name, x).value[0] for name, x in _metrics(row).items()]})
+        self.last_step = step
+
+    def append(self, rows: Sequence[Row]) -> None:
+        with self.path.open("ab") as file:
+            file.write(b"".join(record for row in rows for record in self._records(row)))
 
 
 class TensorBoard:
@@ -21,40 +67,27 @@ class TensorBoard:
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         try:
-            import tensorboardX
+            import tensorboardX  # noqa: F401
         except ImportError:
             raise missing_extra("TensorBoard", "tensorboard") from None
-        self._library, self._directory = tensorboardX, Path(directory).expanduser()
-        self._writers: dict[int, Any] = {}
-        self._described: set[int] = set()
+        self._directory = Path(directory).expanduser()
+        self._files: dict[int, _EventFile] = {}
 
-    def _open(self, row: Row) -> Any:
-        """A callback of the user's may pass on rows that it has made itself, which have no settings."""
-        group, settings = (row.group, row.settings) if isinstance(row, LoggedRow) else ("", {})
+    def _new_file(self, row: Row) -> _EventFile:
+        """A callback of the user's may pass on rows that it has made itself, which have no group."""
+        group = row.group if isinstance(row, LoggedRow) else ""
         group = re.sub(r"[^\w=.,+() -]+", "_", group).encode()[:200].decode(errors="ignore").strip(". ")
         folder = self._directory / group / f"run-{row['run']}"
-        # Files are named by the second, so without a suffix a quick reopening would overwrite one.
-        writer = self._library.SummaryWriter(str(folder), purge_step=row["step"], filename_suffix=f".{row['step']:020}")
-        if settings and row["run"] not in self._described:
-            self._described.add(row["run"])
-            plain = {key: x if isinstance(x, int | float) else str(x) for key, x in settings.items()}
-            # Only the start of a session. TensorBoard then finds the settings and metrics of all the runs by itself.
-            _, start, _ = self._library.summary.hparams(plain, {})
-            writer.file_writer.add_summary(start)
-        return writer
+        folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads a run's files in the order of their names.
+        return _EventFile(folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}")
 
     def __call__(self, rows: Sequence[Row]) -> None:
-        # Each writer holds a thread and a file, so those of earlier waves are closed.
-        for run in self._writers.keys() - {row["run"] for row in rows}:
-            self._writers.pop(run).close()
-        for row in rows:
-            if row["run"] not in self._writers:
-                self._writers[row["run"]] = self._open(row)
-            for name, value in _metrics(row).items():
-                if value is not None:
-                    self._writers[row["run"]].add_scalar(name, value, row["step"])
+        for run, group in itertools.groupby(rows, lambda row: row["run"]):
+            own = list(group)
+            if run not in self._files:
+                self._files[run] = self._new_file(own[0])
+            self._files[run].append(own)
 
     def close(self) -> None:
-        self._described.clear()
-        while self._writers:
-            self._writers.popitem()[1].close()
+        self._files.clear()

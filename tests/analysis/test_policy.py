@@ -2,12 +2,14 @@ import dataclasses
 import importlib
 import json
 import pickle
+import threading
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event
@@ -111,10 +113,14 @@ def logged_losses(folder):
 
 
 def logged(folder, tag):
+    return [value for event in events(folder) for value in event.summary.value if value.tag == tag]
+
+
+def events(folder):
     data, values = b"".join(log.read_bytes() for log in sorted(Path(folder).glob("events*"))), []
     while data:  # each record is a length, its checksum, an event, and its checksum
         size = int.from_bytes(data[:8], "little")
-        values += [v for v in Event.FromString(data[12 : 12 + size]).summary.value if v.tag == tag]
+        values.append(Event.FromString(data[12 : 12 + size]))
         data = data[16 + size :]
     return values
 
@@ -126,6 +132,17 @@ def test_tensorboard_keeps_the_rows_of_runs_that_take_turns(monkeypatch):
         board([{"run": step % 2, "step": step, "loss": step}])
     board.close()
     assert [logged_losses(f"board/run-{run}") for run in (0, 1)] == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_tensorboard_holds_no_file_or_thread_for_a_wide_wave_and_drops_repeated_rows():
+    board, process = jaxdqn.TensorBoard("board"), psutil.Process()
+    board([{"run": 0, "step": 1, "loss": 1}])
+    before = process.num_fds(), threading.active_count()
+    for step in (2, 3, 2):
+        board([{"run": run, "step": step, "loss": run + step} for run in range(1024)])
+    assert process.num_fds() <= before[0] and threading.active_count() <= before[1]
+    assert logged_losses("board/run-1023") == [1025, 1026, 1025]
+    assert [event.step for event in events("board/run-1023") if event.HasField("session_log")] == [2, 2]
 
 
 def test_callbacks_know_each_runs_settings_and_tensorboard_files_runs_under_them():
