@@ -1,8 +1,10 @@
 """`jaxdqn.run`: from a request to a finished run directory."""
 
 import dataclasses
+import gc
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from jaxdqn.envs.config import forget_sources
 from jaxdqn.request.request import Config, Request, make_request
 from jaxdqn.request.sweep import Sweep, point_table
 from jaxdqn.runtime import cluster, fingerprint
+from jaxdqn.runtime.fallbacks import Fallback, Recoverable
 from jaxdqn.settings import to_table
 
 
@@ -62,18 +65,43 @@ def run(
         Exception: Whatever a callback raised, after a checkpoint was saved.
     """
     cluster.join(cluster.Launch(coordinator, num_processes, process_id))
+    display = Display(quiet or not cluster.is_leader())
     with cluster.together():
         forget_sources()
         changes = {**(overrides or {}), **({} if steps is None else {"steps": steps})}
         request = make_request(config, changes, seeds, sweep)
         path = None if out is None else Path(out).expanduser()
         cluster.check_agreement(_facts(request, path))
-        admitted = admit(request, path, allow_code_change)
-        cluster.check_agreement(admitted.facts())
-        signal = train(admitted, callbacks, Display(quiet or not cluster.is_leader()))
-    if signal:
-        raise exit_for(signal)
+        admitted = _admit(request, path, allow_code_change)
+    with ExitStack() as closing:
+        for callback in callbacks:
+            closing.callback(getattr(callback, "close", lambda: None))
+        while isinstance(ending := _train(admitted, callbacks, display), Fallback):
+            if cluster.is_leader():
+                display.warn(f"{ending.error}\nResuming from the last checkpoint: {ending.describe()}.")
+            gc.collect()  # frees the failed wave's arrays
+            cluster.gather(None)  # by now the first process has written the directory, and let go of it
+            with cluster.together():
+                admitted = _admit(request, admitted.path, allow_code_change)
+            admitted.fall_back(ending)
+    if ending:
+        raise exit_for(ending)
     return _result(admitted)
+
+
+def _admit(request: Request, path: Path | None, allow_code_change: bool) -> Admitted:
+    admitted = admit(request, path, allow_code_change)
+    cluster.check_agreement(admitted.facts())
+    return admitted
+
+
+def _train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -> int | Fallback:
+    """The signal that stopped training, or 0; or, if a device failed, the fallback to resume with."""
+    try:
+        with cluster.together():
+            return train(admitted, callbacks, display)
+    except Recoverable as error:
+        return error.fallback
 
 
 def _result(admitted: Admitted) -> Result:

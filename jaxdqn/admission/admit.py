@@ -13,6 +13,7 @@ from jaxdqn.errors import InputError
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.identity import digest
 from jaxdqn.request.request import Request, Run
+from jaxdqn.runtime.fallbacks import Fallback
 from jaxdqn.runtime.program import Program, signature
 from jaxdqn.settings import to_table
 from jaxdqn.store import migrations
@@ -34,6 +35,15 @@ class Admitted:
     @property
     def pending(self) -> list[Run]:
         return [run for run in self.programs if not self.manifest.is_done(run.number)]
+
+    def fall_back(self, fallback: Fallback) -> None:
+        """Applies `fallback` from this start on, and notes it for the history."""
+        kept = self.manifest.fallbacks
+        if fallback.program is None:
+            kept.cuda_graphs = False
+        else:
+            kept.widths[fallback.program] = fallback.width
+        self.notes.append(fallback.describe())
 
     def facts(self) -> dict[str, Any]:
         """What every host must have found."""

@@ -1,10 +1,11 @@
 """The one host loop: advance every wave by a chunk, log its rows, and save or stop when it is time."""
 
 import dataclasses
+import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +19,10 @@ from jaxdqn.driver.signals import Signals
 from jaxdqn.driver.wave import CHUNK_SECONDS, Chunk, Wave
 from jaxdqn.envs.base import user_calls
 from jaxdqn.errors import RunError
-from jaxdqn.runtime import cluster
+from jaxdqn.request.experiment import Saving
+from jaxdqn.runtime import cluster, fallbacks
 from jaxdqn.runtime.compiled import Executables
-from jaxdqn.runtime.plan import MAX_WAVES, Placement
+from jaxdqn.runtime.plan import MAX_WAVES, TOO_LARGE, Placement
 from jaxdqn.store.checkpoints import Checkpoint
 from jaxdqn.store.directory import Directory
 from jaxdqn.store.journal import Row
@@ -50,7 +52,7 @@ class Driver:
     directory: Directory | None  # only the first process writes the tables
     sources: Mapping[int, Checkpoint]  # of the runs that go on from one
     saver: Saver
-    seconds: float  # between checkpoints
+    saving: Saving
     callbacks: Sequence[Callback]
     display: Display
     halt: Halt = Halt()
@@ -62,19 +64,17 @@ class Driver:
         self._groups = group_names(self.manifest.settings)
 
     def train(self, rounds: list[list[Placement]]) -> None:
-        executables = Executables(placement for placements in rounds for placement in placements)
+        executables = Executables(itertools.chain(*rounds), self.manifest.fallbacks.cuda_graphs)
         # A callback may stop the runs at any row, and frequent checkpoints need frequent chunks.
-        row_by_row = cluster.from_leader(bool(self.callbacks) or self.seconds < CHUNK_SECONDS)
+        row_by_row = cluster.from_leader(bool(self.callbacks) or self.saving.seconds < CHUNK_SECONDS)
         with self._signals.held(), ThreadPoolExecutor(MAX_WAVES) as pool:
             try:
                 for placements in rounds:
-                    self._round([Wave(p, executables.take(p), row_by_row) for p in placements], pool)
+                    with self._explaining_failures(placements[0]):
+                        self._round([Wave(p, executables.take(p), row_by_row) for p in placements], pool)
                     if any(self.halt):
                         break
                 self.saver.finish()
-            except jax.errors.JaxRuntimeError as error:
-                reason = str(error).strip().splitlines()[-1]
-                raise RunError(f"training failed: {reason}\nAny checkpoint in {self.path} is whole.") from error
             finally:
                 if jax.process_count() == 1:
                     self.saver.finish()
@@ -82,6 +82,21 @@ class Driver:
                     self.directory.finish()
         # One that came during the last save must still end the program, which may have more runs to start.
         self.halt = self.halt._replace(signal=max(cluster.gather(self._signals.received)))
+
+    @contextmanager
+    def _explaining_failures(self, placement: Placement) -> Iterator[None]:
+        """Turns XLA's error into a fallback, or else a message. Waves that share a round all have the same width."""
+        try:
+            yield
+        except Exception as error:
+            if not fallbacks.is_from_xla(error):
+                raise
+            message, has_graphs = str(error).strip(), self.manifest.fallbacks.cuda_graphs
+            fallback = fallbacks.fallback_for(message, placement.program.key, placement.width, has_graphs)
+            if fallback and not (any(self.halt) or self._signals.received):
+                raise fallbacks.Recoverable(fallback) from None
+            advice = f" {TOO_LARGE}" if fallbacks.is_out_of_memory(message) else ""
+            raise RunError(f"training failed: {message}\nAny checkpoint in {self.path} is whole.{advice}") from error
 
     def _round(self, waves: list[Wave], pool: ThreadPoolExecutor) -> None:
         with ExitStack() as stack:
@@ -91,7 +106,7 @@ class Driver:
             self.display.start_clock()
             saved_at = time.monotonic()
             while waves and not any(self.halt):
-                if self._chunk(waves, pool, save_is_due=time.monotonic() - saved_at >= self.seconds):
+                if self._chunk(waves, pool, save_is_due=time.monotonic() - saved_at >= self.saving.seconds):
                     saved_at = time.monotonic()
                 waves = [wave for wave in waves if not wave.is_done]
 
@@ -147,8 +162,9 @@ class Driver:
     def _save(self, wave: Wave) -> None:
         if self.directory:
             self.directory.sync()
-        self.saver.save(wave)
-        wave.saved_steps.append(wave.step)
+        if self.saving.final or not wave.is_done:
+            self.saver.save(wave)
+            wave.saved_steps.append(wave.step)
         if wave.is_done or any(self.halt):
             self._conclude(wave)
 
@@ -173,5 +189,5 @@ class Driver:
         for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):
             for number, outcome in host:
                 self.manifest.record(number, Outcome(**outcome))
-        # Rewriting takes longer the more runs there are, so it waits longer too. The final checkpoint covers a crash.
+        # Rewriting takes longer the more runs there are, so it waits longer too. After a crash, those runs resume.
         self._results_due = self._results_due or time.monotonic() + len(self.manifest.runs) / 1000

@@ -60,7 +60,7 @@ class Display:
 
     @contextmanager
     def training(self, total_steps: int) -> Iterator[None]:
-        self._total = total_steps
+        self._total, self._done, self._began = total_steps, 0, 0.0
         if self.quiet or not self.console.is_terminal:
             self.say("Compiling.")
             yield

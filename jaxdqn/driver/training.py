@@ -62,6 +62,11 @@ def _announce(admitted: Admitted, resumed: int, display: Display) -> None:
     display.say(f"Training {counts} on {devices.describe()}, in {admitted.path}")
     if advice := devices.unused_gpu_advice():
         display.say(advice)
+    kept = admitted.manifest.fallbacks
+    if not kept.cuda_graphs:
+        display.say("CUDA graphs are off, since one has failed in this directory.")
+    if kept.widths:
+        display.say("Waves are narrower than the estimate allows, since memory has run out in this directory.")
     for note in admitted.notes:
         display.say(f"Recorded: {note}.")
 
@@ -77,10 +82,9 @@ def train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -
             _mend(admitted, display)
         return 0
 
-    capacities = plan.capacities(list(dict.fromkeys(admitted.programs[run] for run in admitted.pending)))
+    programs = list(dict.fromkeys(admitted.programs[run] for run in admitted.pending))
+    capacities = plan.capacities(programs, admitted.manifest.fallbacks.widths)
     with ExitStack() as stack:
-        for callback in callbacks:
-            stack.callback(getattr(callback, "close", lambda: None))
         opened = stack.enter_context(opening(admitted, display)) if cluster.is_leader() else None
         directory, catalog = (opened.directory, opened.catalog) if opened else (None, None)
         sources = _share_sources(opened)
@@ -88,7 +92,7 @@ def train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -
         _announce(admitted, len(sources), display)
 
         saver = Saver(path, catalog, saving.keep, display.warn)
-        driver = Driver(path, admitted.manifest, directory, sources, saver, saving.seconds, callbacks, display)
+        driver = Driver(path, admitted.manifest, directory, sources, saver, saving, callbacks, display)
         with display.training(_steps_left(admitted, sources)):
             driver.train(rounds)
 

@@ -12,6 +12,7 @@ import numpy as np
 from flax import traverse_util
 
 from jaxdqn.errors import InputError
+from jaxdqn.gpu_support import check_compiler
 from jaxdqn.networks import foreign, inputs, units
 from jaxdqn.networks.heads import Head
 from jaxdqn.networks.layers import BatchRenorm, Watched
@@ -51,6 +52,9 @@ class QFunction:
     network: Network
     head: Head
     reward_scale: Any = 1.0  # or "auto"
+
+    def __post_init__(self) -> None:
+        check_compiler()  # here, since training, a saved policy and a user's own loop all compute through this class
 
     @property
     def scale(self) -> Any:

@@ -22,6 +22,8 @@ class Saving(Part):
     """The time between checkpoints."""
     keep: Count = 2
     """How many to keep of each run."""
+    final: bool = True
+    """Save one when a run finishes, for extending it or for `load_checkpoint`. Policies are saved either way."""
 
 
 class StartFrom(Part):

@@ -2,26 +2,26 @@
 
 import dataclasses
 import ipaddress
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
-import numpy as np
 from jax._src import distributed, xla_bridge
-from jax.experimental import multihost_utils
 
 from jaxdqn.errors import InputError, RunError
 from jaxdqn.runtime import devices, launchers
+from jaxdqn.runtime.fallbacks import Fallback, Recoverable
+from jaxdqn.runtime.mailbox import Mailbox
 from jaxdqn.runtime.watchdog import Watchdog
 
 HEARTBEAT_SECONDS = 60
 JOIN_SECONDS = 100
 
 _RESUME = "Run the same command again to resume from the last checkpoint."
-_watchdog = Watchdog()
+_mailbox = Mailbox()
+_watchdog = Watchdog(farewell=lambda: _mailbox.post({"is_stuck": True}))
 
 
 class _Shared(Exception):
@@ -33,6 +33,10 @@ class _HostFailed(_Shared, RunError):
 
 
 class _HostRefused(_Shared, InputError):
+    pass
+
+
+class _HostFallsBack(_Shared, Recoverable):
     pass
 
 
@@ -111,28 +115,31 @@ def is_leader() -> bool:
 
 
 def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
-    data = json.dumps(message).encode()
     try:
         with _watchdog.meeting():
-            longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
-            padded = data.ljust(max(4096, 1 << longest.bit_length()))  # few sizes, so few compilations
-            rows = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
+            return _mailbox.exchange(message)
+    except jax.errors.JaxRuntimeError as error:
         raise _HostFailed(f"lost contact with another host. {_RESUME}") from error
-    return [json.loads(row.tobytes()) for row in rows]
 
 
-def gather(value: Any) -> list[Any]:
-    """Every process's `value`, which must be plain data. Every process must call this, or have failed."""
-    if jax.process_count() == 1:
-        return [value]
-    messages = _exchange({"value": value})
+def _values(messages: list[dict[str, Any]]) -> list[Any]:
+    """Each host's value, or else the same exception on every host. A failure outweighs a fallback."""
     for host, message in enumerate(messages):
         if "refusal" in message:
             raise _HostRefused(message["refusal"])
         if "failure" in message:
             raise _HostFailed(f"host {host} failed: {message['failure']}\n{_RESUME}")
+        if "is_stuck" in message:
+            raise _HostFailed(f"lost contact with host {host}, which was stuck. {_RESUME}")
+    for message in messages:
+        if "fallback" in message:
+            raise _HostFallsBack(Fallback(*message["fallback"]))
     return [message["value"] for message in messages]
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's `value`, which must be plain data. Every process must call this, or have failed."""
+    return [value] if jax.process_count() == 1 else _values(_exchange({"value": value}))
 
 
 def from_leader(value: Any) -> Any:
@@ -150,6 +157,8 @@ def together() -> Iterator[None]:
             yield
         except _Shared:
             raise
+        except Recoverable as error:
+            _values(_exchange({"fallback": error.fallback}))  # raises the one that all hosts take
         except BaseException as error:
             failure = {"failure": f"{type(error).__name__}: {error}"}
             with suppress(_HostFailed):

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdqn import loops
+from jaxdqn.gpu_support import check_compiler
 from jaxdqn.runtime.devices import Device, compiler_options
 from jaxdqn.runtime.plan import Placement
 from jaxdqn.runtime.program import Program, span_table
@@ -45,9 +46,18 @@ def start_compiling(traced: Any, options: dict[str, Any]) -> Future:
 class Compiled:
     """`width` runs on each of `devices`. Every per-run array has a leading axis of `slots`."""
 
-    def __init__(self, program: Program, devices: Sequence[Device], width: int, platform: str | None = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        devices: Sequence[Device],
+        width: int,
+        platform: str | None = None,
+        cuda_graphs: bool = True,
+    ) -> None:
+        check_compiler(devices[0].platform)
         self.program, self.width, self.slots = program, width, width * len(devices)
         self.platform = platform or devices[0].platform
+        self.options = compiler_options(self.platform, cuda_graphs)
         self.blocks = loops.blocks_for(self.platform, program.loop.agent.rollout_steps)
         self.most_spans = most_spans(self.platform)
         self.sharding = NamedSharding(Mesh(np.array(devices), ("runs",)), _RUNS)
@@ -99,7 +109,7 @@ class Compiled:
         """Starts compiling in the background, so that each function compiles while the next is traced."""
         for name in names:
             if name not in self._functions:
-                self._functions[name] = start_compiling(self.trace(name), compiler_options(self.platform))
+                self._functions[name] = start_compiling(self.trace(name), self.options)
 
     def __getitem__(self, name: Name) -> Callable[..., Any]:
         self.prepare(name)
@@ -114,7 +124,8 @@ class Executables:
 
     _made = itertools.count(1)
 
-    def __init__(self, placements: Iterable[Placement]) -> None:
+    def __init__(self, placements: Iterable[Placement], cuda_graphs: bool) -> None:
+        self._cuda_graphs = cuda_graphs
         self._waves_left = collections.Counter(placement.program for placement in placements)
         self._compiled: dict[Program, dict[Any, Compiled]] = {}
 
@@ -129,7 +140,7 @@ class Executables:
             # JAX's objects refer to each other, so only the collector frees them. It takes 0.2 s.
             if next(self._made) % 4 == 0:
                 gc.collect()
-            made[layout] = Compiled(program, *layout)
+            made[layout] = Compiled(program, *layout, cuda_graphs=self._cuda_graphs)
         self._waves_left[program] -= 1
         if not self._waves_left[program]:
             del self._compiled[program]

@@ -1,22 +1,18 @@
 """Starting JAX with every core, and the options that XLA compiles with."""
 
-import contextlib
-import math
 import os
 import platform
 import shutil
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 
 from jaxdqn.envs.host.env import keep_cpu_backend
-from jaxdqn.runtime import cache
+from jaxdqn.gpu_support import how_to_get_cuda
+from jaxdqn.runtime import cache, limits
 
 Device = Any
-
-CGROUP = Path("/sys/fs/cgroup")
 
 CPU_OPTIONS = {
     # The library's reductions sum in an order that depends on the number of threads; its products do not.
@@ -47,10 +43,7 @@ GPU_OPTIONS = {
 def cores() -> int:
     """The cores that this process may really use, given its affinity and its container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        quota, period = (CGROUP / "cpu.max").read_text().split()
-        count = min(count, math.ceil(int(quota) / int(period)))
-    return count
+    return min([count, *limits.core_limits()])
 
 
 def configure(processes_here: int = 1) -> None:
@@ -62,13 +55,11 @@ def configure(processes_here: int = 1) -> None:
     cache.configure()
 
 
-def compiler_options(platform_name: str) -> dict[str, Any]:
-    if platform_name == "cpu":
-        return dict(CPU_OPTIONS)
-    if platform_name != "gpu":
-        return {}
+def compiler_options(platform_name: str, cuda_graphs: bool = True) -> dict[str, Any]:
     flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
+    for_gpu = {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
+    options = {"cpu": CPU_OPTIONS, "gpu": for_gpu}.get(platform_name, {})
+    return options | ({} if cuda_graphs else {"xla_gpu_enable_command_buffer": ""})
 
 
 def describe() -> str:
@@ -84,5 +75,5 @@ def unused_gpu_advice() -> str | None:
         "-1",
     )
     if has_gpu and not hidden and jax.default_backend() == "cpu":
-        return 'This machine has an NVIDIA GPU, but JAX sees only the CPU. To use it: pip install -U "jax[cuda]<0.12"'
+        return f"This machine has an NVIDIA GPU, but JAX sees only the CPU. To use it: {how_to_get_cuda()}"
     return None

@@ -1,12 +1,13 @@
 """What the devices and the host can hold: bytes in all, never what happens to be free, so that plans repeat."""
 
-import contextlib
 import subprocess
 
+import jax
 import psutil
 
 from jaxdqn.errors import InputError
-from jaxdqn.runtime.devices import CGROUP, Device
+from jaxdqn.runtime import launchers, limits
+from jaxdqn.runtime.devices import Device
 
 USABLE = 0.75
 """The share of a card that JAX takes by default."""
@@ -14,12 +15,15 @@ USABLE = 0.75
 MOST_PINNED = 60 * 2**30
 """A copy to the host goes through pinned memory, of which XLA allows 64 GiB."""
 
+_PROCESS_BYTES = {"cpu": 0.8e9, "gpu": 3e9}
+"""What a process holds besides its runs: Python, the compiler and CUDA's libraries. The GPU's figure is a guess."""
+
 
 def of_host() -> int:
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        total = min(total, int((CGROUP / "memory.max").read_text()))
-    return int(0.9 * total)
+    """What this process's runs may take. The processes of a job share their host's memory, and any limit on it."""
+    total = min([psutil.virtual_memory().total, *limits.memory_limits()])
+    share = 0.9 * total / launchers.processes_here()
+    return int(max(share - _PROCESS_BYTES["cpu" if jax.default_backend() == "cpu" else "gpu"], share / 8))
 
 
 def _of_smallest_card() -> int:

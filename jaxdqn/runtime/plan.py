@@ -6,20 +6,21 @@ of its neighbours and its data in cache. A GPU takes as many as fit.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
 from jaxdqn.errors import InputError
 from jaxdqn.request.request import Run
-from jaxdqn.runtime import cluster, footprint, launchers, memory
+from jaxdqn.runtime import cluster, footprint, memory
 from jaxdqn.runtime.devices import Device
 from jaxdqn.runtime.program import Program
 
 MAX_WAVES = 32
 """In the rounds that are being filled. Each may have a program of its own, and a process can hold about 70."""
 
+TOO_LARGE = "Lower agent.replay.capacity, env.num_envs, agent.batch_size, eval.episodes or the network's size."
 
 _TURNS, _TURNS_BYTES = 16, 80e6
 """Small runs share a core's wave up to these, and so its checkpoint and its waits for the other cores."""
@@ -56,7 +57,7 @@ class Placement:
 
 def _savable(program: Program) -> int:
     """The runs on each accelerator that the host can save: it holds our copy, JAX's, and a compressed one."""
-    share = memory.of_host() // (3 * jax.local_device_count() * launchers.processes_here())
+    share = memory.of_host() // (3 * jax.local_device_count())
     return max(1, min(share, memory.MOST_PINNED) // footprint.state_bytes(program))
 
 
@@ -66,10 +67,8 @@ def capacity(program: Program) -> Capacity:
     budget = memory.of_device(device) if settings.memory_gb is None else settings.memory_gb * 1e9
     budget -= footprint.shared_bytes(device.platform)
     if needed > budget:
-        raise InputError(
-            f"one run needs about {needed / 1e9:,.2f} GB, and the device has {budget / 1e9:,.2f} GB. "
-            "Lower agent.replay.capacity, env.num_envs, agent.batch_size, eval.episodes or the network's size."
-        )
+        sizes = f"one run needs about {needed / 1e9:,.2f} GB, and the device has {budget / 1e9:,.2f} GB"
+        raise InputError(f"{sizes}. {TOO_LARGE}")
     if device.platform != "cpu":
         return Capacity(
             jax.device_count(), 1 if program.source.is_outside else min(int(budget // needed), _savable(program))
@@ -80,9 +79,14 @@ def capacity(program: Program) -> Capacity:
     return Capacity(cores * jax.process_count(), max(1, turns), in_turn=True)
 
 
-def capacities(programs: Sequence[Program]) -> dict[Program, Capacity]:
-    """What the smallest host can take."""
-    hosts = cluster.gather([capacity(program) for program in programs])
+def capacities(programs: Sequence[Program], most_widths: Mapping[str, int]) -> dict[Program, Capacity]:
+    """What the smallest host can take. `most_widths` has the limit, by key, of a program that has run out of memory."""
+
+    def limited(program: Program) -> Capacity:
+        fitting = capacity(program)
+        return fitting._replace(width=min(fitting.width, most_widths.get(program.key, fitting.width)))
+
+    hosts = cluster.gather(list(map(limited, programs)))
     return {
         program: Capacity(*map(min, zip(*limits, strict=True)))
         for program, *limits in zip(programs, *hosts, strict=True)

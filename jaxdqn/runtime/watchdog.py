@@ -8,7 +8,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxdqn.envs.base import user_calls
 
@@ -18,7 +18,9 @@ _BUSY_SHARE = 0.02  # of a core. Heartbeats take far less
 
 
 class Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, farewell: Callable[[], None]) -> None:
+        """`farewell` tells the other processes, which would otherwise wait for this one's heartbeat to stop."""
+        self._farewell = farewell
         self._waiting, self._meetings = False, 0
 
     @contextlib.contextmanager
@@ -54,8 +56,9 @@ class Watchdog:
             f"jaxdqn: this host has made no progress for {IDLE_SECONDS:.0f} s. A file system, callback or "
             "environment is stuck. Run the same command again to resume from the last checkpoint.\n"
         )
-        # The message has a thread of its own, since what is stuck may be stderr.
-        writer = threading.Thread(target=os.write, args=(2, message.encode()), daemon=True)
-        writer.start()
-        writer.join(1)
+        # Each has a thread of its own, since what is stuck may be stderr or the network.
+        for last_words in (lambda: os.write(2, message.encode()), self._farewell):
+            thread = threading.Thread(target=last_words, daemon=True)
+            thread.start()
+            thread.join(1)
         os._exit(1)

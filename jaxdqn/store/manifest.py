@@ -81,6 +81,13 @@ class TableStamp(Stamp):
     runs: int = 0  # the first so many, whose rows are in that start of metrics.csv
 
 
+class Fallbacks(_Model):
+    """The safer ways of running that failures of a device have led to. Every later start keeps them."""
+
+    cuda_graphs: bool = True
+    widths: dict[str, int] = {}  # by program, the most runs that a device may take at a time
+
+
 class Manifest(_Model):
     format: int = migrations.FORMAT
     keys: list[str] = []
@@ -90,6 +97,7 @@ class Manifest(_Model):
     checked: str = ""  # a digest of the last request that every point was checked against
     kept: dict[str, Any] = {}  # defaults that have changed since, which its runs keep unless they are set
     has_former_defaults: bool = False  # it keeps those in `migrations.former_defaults` too
+    fallbacks: Fallbacks = Fallbacks()
     columns: list[str] = []  # of the metrics, in order
     journals: dict[int, Stamp] = {}  # of what is known to have reached the disk
     table: TableStamp = TableStamp()

@@ -39,7 +39,7 @@ def wait_for_saves(count, processes):
 def test_a_sweep_survives_losing_either_host_and_moves_between_layouts():
     arguments = [*tiny_arguments(OFTEN), "--seeds", 3, "--out", "out"]
     for victim in (1, 0):
-        processes = hosts(arguments)
+        processes = hosts(arguments, before=["import jaxdqn.runtime.cluster as c; c.HEARTBEAT_SECONDS = 10"] * 2)
         wait_for_saves(3, processes)
         for process in processes:
             for connection in psutil.Process(process.pid).net_connections():
@@ -128,3 +128,21 @@ def test_a_fault_on_one_host_ends_both(fault, messages):
     for process, message in zip(processes, messages, strict=True):
         output = process.communicate(timeout=120)[0]
         assert process.returncode and message in output, output
+
+
+@pytest.mark.slow
+def test_hosts_need_no_collective_and_take_one_hosts_fallback_together():
+    no_collectives = "import jaxdqn.runtime.cluster as c; c._keep_collectives_on = lambda _: None\n"
+    no_collectives += "import jax; jax.config.update('jax_cpu_collectives_implementation', None)\n"
+    fault = """
+from jaxdqn.runtime.executor import Executor
+def advance(self, spans, real=Executor.advance):
+    if len(self._stacks) > 1 and spans[0].start > 200:
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+    return real(self, spans)
+Executor.advance = advance
+"""
+    arguments = [*tiny_arguments({"checkpoint.seconds": 0}), "--seeds", 4, "--out", "out"]
+    first, _ = map(finish, hosts(arguments, before=(no_collectives, no_collectives + fault)))
+    tiny("whole", seeds=4)
+    assert "at most 1 of those runs" in first and contents("out") == contents("whole")

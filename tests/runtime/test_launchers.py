@@ -1,9 +1,11 @@
 """A cluster's and a card's surroundings, with their variables set by hand."""
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,11 +13,12 @@ import jax
 import pytest
 
 import jaxdqn
+from jaxdqn import gpu_support
 from jaxdqn.envs.host import env as host
 from jaxdqn.request.request import make_request
-from jaxdqn.runtime import cluster, devices, footprint, memory, plan
+from jaxdqn.runtime import cluster, devices, footprint, limits, memory, plan
 from jaxdqn.runtime.program import Program
-from tests.helpers import ROOT, TINY
+from tests.helpers import ROOT, TINY, tiny
 
 SLURM = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "3"}
 MPI = {"OMPI_COMM_WORLD_SIZE": "8", "OMPI_COMM_WORLD_RANK": "6", "OMPI_COMM_WORLD_LOCAL_RANK": "2"}
@@ -99,8 +102,61 @@ def test_a_wave_fits_the_card_the_host_and_pinned_memory(monkeypatch):
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     big = Program(make_request("cartpole", TINY | {"agent.replay.capacity": 25_000_000}).base.resolve())  # 1 GB
     assert [round(wave(*sizes)) for sizes in [(20.5, 1000), (80, 31), (140, 1000)]] == [20, 10, 64]
-    monkeypatch.setattr(os, "environ", SLURM | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"})
-    assert round(wave(80, 124)) == 10
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "variables", "limit_gib"),
+    [
+        ("0::/slurm/job_7/step_0/task_0", {"slurm/job_7/memory.max": 8, "slurm/memory.max": 64}, {}, 8),
+        ("0::/slurm/job_7", {"slurm/job_7/memory.max": "max", "slurm/job_8/memory.max": 2}, {}, 128),
+        ("0::/", {"memory.max": 16}, {}, 16),
+        ("4:memory:/slurm/job_7/task_0\n0::/", {"memory/slurm/job_7/memory.limit_in_bytes": 8}, {}, 8),
+        ("4:memory:/docker/not-mounted", {"memory/memory.limit_in_bytes": 4}, {}, 4),
+        ("0::/", {}, {"SLURM_MEM_PER_NODE": "8192"}, 8),
+        ("0::/", {}, {"SLURM_MEM_PER_NODE": "0"}, 128),
+        ("0::/", {}, {"SLURM_MEM_PER_CPU": "2048", "SLURM_CPUS_ON_NODE": "6"}, 12),
+        ("0::/job", {"job/memory.max": 32}, SLURM | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, 8),
+    ],
+)
+def test_a_process_gets_its_share_of_the_tightest_limit_on_memory(membership, files, variables, limit_gib, monkeypatch):
+    for name, value in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{value if value == 'max' else value * 2**30}\n")
+    Path("membership").write_text(membership + "\n")
+    monkeypatch.setattr(limits, "CGROUP", Path.cwd())
+    monkeypatch.setattr(limits, "MEMBERSHIP", Path("membership"))
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=128 * 2**30))
+    monkeypatch.setattr(os, "environ", variables)
+    assert memory.of_host() == pytest.approx(0.9 * limit_gib * 2**30 - 0.8e9)
+
+
+def test_a_quota_above_the_process_limits_its_cores(monkeypatch):
+    Path("job/task").mkdir(parents=True)
+    Path("job/cpu.max").write_text("250000 100000\n")
+    Path("job/task/cpu.max").write_text("max 100000\n")
+    Path("membership").write_text("0::/job/task\n")
+    monkeypatch.setattr(limits, "CGROUP", Path.cwd())
+    monkeypatch.setattr(limits, "MEMBERSHIP", Path("membership"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    assert devices.cores() == 3
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [((0, 10, 2), True), ((0, 11, 0), True), ((0, 11, 2), False)])
+def test_a_gpu_is_refused_where_xla_computes_networks_wrongly(version, is_refused, monkeypatch):
+    tiny()
+    trainer = jaxdqn.Trainer("CartPole-v1")
+    monkeypatch.setattr("jaxlib.version.__version_info__", version)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    uses = tiny, lambda: jax.eval_shape(trainer.init, 0), lambda: jaxdqn.load_policy("out"), lambda: jaxdqn.score("out")
+    for use in uses:
+        with pytest.raises(jaxdqn.InputError, match="pip install") if is_refused else contextlib.nullcontext():
+            use()
+
+
+def test_the_cuda_extras_install_only_a_jax_that_is_accepted():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for name in ("cuda", "cuda12", "cuda13"):
+        assert extras[name] == [f"jax[{name}]>={'.'.join(map(str, gpu_support.FIRST_SOUND))}"]
 
 
 def test_xla_flags_win_over_our_options(monkeypatch):

@@ -101,3 +101,31 @@ def test_only_what_was_written_here_is_deleted():
     tiny(changes={"checkpoint.seconds": 0, "checkpoint.keep": 1})
     assert theirs.items() <= snapshot(root).items()
     assert not any(path.exists() for path in [*ours, root / "000009.jaxdqn-unfinished"])
+
+
+@pytest.mark.parametrize("shape", [(1,), (3, 700), (37, 5, 3), (2, 3, 300), (1000,)])
+def test_a_wrong_byte_anywhere_is_noticed_before_a_checkpoint_counts(shape, monkeypatch):
+    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 256)
+    values = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    visits = np.zeros(shape, int)
+    for index in arrays._chunks(values):
+        visits[index] += 1
+        assert values[index].flags.c_contiguous and values[index].nbytes <= 256
+    assert (visits == 1).all()
+    arrays.write(Path("state"), {"x": values}, host=0)
+    values.view(np.uint8).flat[-1] ^= 1
+    with pytest.raises(OSError, match="x reads back differently"):
+        arrays._check_readable(Path("state"), {"x": values})
+
+
+def test_without_a_final_checkpoint_a_stopped_run_still_resumes_and_all_else_is_the_same():
+    tiny("whole")
+    tiny("bare", {"checkpoint.final": False})
+    assert not committed("bare") and contents("bare") == contents("whole")
+    tiny(changes={"checkpoint.final": False}, callbacks=[stop_at(600)])
+    seen = []
+    tiny(changes={"checkpoint.final": False}, callbacks=[seen.extend])
+    assert seen[0]["step"] == 600 and len(committed("out")) == 1 and contents("out") == contents("whole")
+    for out in ("whole", "bare", "out"):
+        tiny(out, {"steps": 2400, "checkpoint.final": out == "whole"})
+    assert contents("bare") == contents("out") == contents("whole")

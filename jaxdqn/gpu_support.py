@@ -1,0 +1,30 @@
+"""Refuses a GPU under the versions of XLA that compute networks wrongly on one.
+
+Before jaxlib 0.11.2, `c * (x @ w + b)` can become `c * (x @ w) + b` (openxla/xla#46110), and a bias can be added along
+the wrong axis of a square product (openxla/xla#46897). Neither raises an error.
+"""
+
+import sys
+
+import jax
+import jaxlib.version
+
+from jaxdqn.errors import InputError
+
+FIRST_SOUND = (0, 11, 2)
+
+
+def how_to_get_cuda() -> str:
+    if sys.version_info >= (3, 12):
+        return 'pip install -U "jax[cuda]>=0.11.2,<0.12"'
+    # That jax needs Python 3.12.
+    return 'in the jaxdqn checkout, python3.12 -m venv .venv-gpu && .venv-gpu/bin/pip install ".[cuda]"'
+
+
+def check_compiler(platform: str | None = None) -> None:
+    """`platform` is what will be compiled for: by default, JAX's default backend."""
+    if jaxlib.version.__version_info__ < FIRST_SOUND and (platform or jax.default_backend()) == "gpu":
+        raise InputError(
+            f"jaxlib {jaxlib.version.__version__} computes some networks wrongly on a GPU, so jaxdqn does not use it "
+            f"there. To mend that: {how_to_get_cuda()}\nTo stay on the CPU instead, set JAX_PLATFORMS=cpu."
+        )

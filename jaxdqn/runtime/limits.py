@@ -1,0 +1,44 @@
+"""The memory and the cores that a container, a service manager or Slurm allows this process."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+CGROUP = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+_SLURM_MEMORY = {
+    "SLURM_MEM_PER_NODE": None,
+    "SLURM_MEM_PER_CPU": "SLURM_CPUS_ON_NODE",
+    "SLURM_MEM_PER_GPU": "SLURM_GPUS_ON_NODE",
+}
+"""Each variable that gives MiB, and the variable that counts what it gives them for."""
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control groups and of all above them, since a limit on any one applies."""
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)  # version 2 lists no controllers
+        if not controllers or controller in controllers.split(","):
+            group = PurePosixPath(name.lstrip("/"))
+            yield from (CGROUP / controllers / folder for folder in (group, *group.parents))
+
+
+def memory_limits() -> Iterator[int]:
+    """In bytes, for all of the job's processes on this host. Some clusters enforce Slurm's limit without a cgroup."""
+    for folder in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                yield int((folder / name).read_text())
+    for variable, counter in _SLURM_MEMORY.items():
+        count = int(os.environ.get(counter, 0)) if counter else 1
+        if mebibytes := count * int(os.environ.get(variable, 0)):  # 0 stands for all of the node's memory
+            yield mebibytes * 2**20
+
+
+def core_limits() -> Iterator[int]:
+    for folder in _cgroups("cpu"):
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, (folder / "cpu.max").read_text().split())
+            yield -(-quota // period)
