@@ -40,6 +40,7 @@ ALTERNATIVES: dict[str, AbstractContextManager] = {
     "loops inside CUDA graphs": _option(
         "xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
     ),
+    "slices as copies": _option("xla_disable_hlo_passes", "rematerialization"),
     "no blocks": mock.patch("jaxdqn.loops.BLOCK", 1),
     "nothing drawn ahead": mock.patch("jaxdqn.loops.MOST_AHEAD", -1),
     "no barriers": mock.patch("jaxdqn.envs.device.batched.barrier", lambda tree: tree),
@@ -48,6 +49,7 @@ ALTERNATIVES: dict[str, AbstractContextManager] = {
     "cuDNN's convolutions": mock.patch.multiple(
         "jaxdqn.networks.kernels.gpu", conv_forward=_library_forward, conv_backward=lambda _, back, g: back(g)
     ),
+    "sorted scatters": mock.patch("jaxdqn.runtime.scatters.MOST_WRITES", 0),
     "no bundles": mock.patch("jaxdqn.agents.bundles.SMALL", 0),
     "sorted priorities": mock.patch("jaxdqn.replay.sumtree._set", lambda level, index, x: level.at[index].set(x)),
 }
@@ -59,13 +61,18 @@ TRIED_ON = {
     "prioritized": ("sorted priorities",),
     "nature": ("cuDNN's convolutions",),
     "pqn": ("no bundles", "loops inside CUDA graphs"),
+    "navix": ("slices as copies", "sorted scatters"),
+}
+
+_OTHER_ROWS = {
+    "prioritized": ("small", {"agent.replay.kind": "prioritized"}, ()),
+    "navix": ("pqn", {"env.id": "navix:Navix-DoorKey-5x5-v0", "seeds": 64}, ()),  # needs the navix extra
 }
 
 
 def _compiling(row: str, alternative: AbstractContextManager) -> Compiled:
     on_gpu = jax.default_backend() != "cpu"
-    prioritized = "small", {"agent.replay.kind": "prioritized"}, ()
-    name, changes, _ = prioritized if row == "prioritized" else workloads(on_gpu=True)[row]
+    name, changes, _ = (workloads(on_gpu=True) | _OTHER_ROWS)[row]
     runs = read_workload(name, changes)["seeds"] if on_gpu else 1
     jax.clear_caches()  # or the last alternative's traces would be used again
     with alternative:

@@ -1,5 +1,6 @@
 """`python -m benchmarks gpu`: all that we would like to know of a card, in eight minutes and one file."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ from benchmarks import compare
 from jaxdqn.errors import suggest
 
 _CHOICES = ("small", "sweep", "pixel-64", "prioritized", "nature", "pqn")
+_LAST = "navix"  # an optional suite, which is slow to compile
 _FIRST = ("small", "sweep", "wide", "pixel", "pqn")
 _LONGEST = 0.2  # the share of the whole time that one part may take, unless it was asked for by name
 _GRACE = 5  # seconds kept back for ending a part and writing the file
@@ -31,7 +33,8 @@ def parts() -> dict[str, Part]:
     checks = {name: Part("checks", name) for name in ("learning", "resume", "memory")}
     rows = {name: Part("compare", name) for name in compare.workloads(on_gpu=True)}
     choices = {f"choices-{row}": Part("choices", row) for row in _CHOICES}
-    return checks | {name: rows[name] for name in _FIRST} | choices | rows
+    last = {f"choices-{_LAST}": Part("choices", _LAST)} if importlib.util.find_spec(_LAST) else {}
+    return checks | {name: rows[name] for name in _FIRST} | choices | rows | last
 
 
 def _last_answer(output: str) -> dict[str, Any]:

@@ -20,6 +20,7 @@ N is the number of environments, B the size of a batch, and A the number of acti
 
 SECTIONS = {
     "Training": "jaxdqn:run jaxdqn:Trainer jaxdqn:Env jaxdqn.driver.callbacks:LoggedRow jaxdqn:TensorBoard",
+    "A loop of your own": "jaxdqn:scan jaxdqn:compiler_options",
     "Results": "jaxdqn:load_result jaxdqn:Result jaxdqn:report jaxdqn.analysis.report:Report",
     "Policies": "jaxdqn:load_policy jaxdqn:Policy jaxdqn:score jaxdqn:play jaxdqn:export",
     "Inside a run": "jaxdqn:load_checkpoint jaxdqn:load_replay",

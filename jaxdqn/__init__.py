@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from jaxdqn.networks.torsos import CNN as CNN
     from jaxdqn.networks.torsos import MLP as MLP
     from jaxdqn.policy import Policy as Policy
+    from jaxdqn.runtime.devices import compiler_options as compiler_options
+    from jaxdqn.scanning import scan as scan
     from jaxdqn.trainer import Trainer as Trainer
 
 _HOMES = {
@@ -44,6 +46,7 @@ _HOMES = {
     "RunError": "errors",
     "TensorBoard": "driver.tensorboard",
     "Trainer": "trainer",
+    "compiler_options": "runtime.devices",
     "export": "analysis.export",
     "load_checkpoint": "analysis.checkpoints",
     "load_replay": "analysis.replay",
@@ -53,6 +56,7 @@ _HOMES = {
     "score": "analysis.playback",
     "report": "analysis.report",
     "run": "experiment",
+    "scan": "scanning",
 }
 _MODULES = ("agents", "bootstraps", "envs", "explorers", "losses", "networks", "replay", "schedules", "targets")
 __all__ = list(_HOMES)

@@ -23,21 +23,30 @@ MOST_AHEAD = 2**16
 _MOST_UNROLLED = 8
 
 
-def unrolled(item: Any, longest: int) -> Any:
-    """A trace with its loops of up to `longest` trips written out."""
+def rewritten(item: Any, change: Callable[[Any], Any]) -> Any:
+    """A trace in which `change` has replaced each equation, at every depth."""
     if isinstance(item, ClosedJaxpr) and item.jaxpr is not item:
-        return item.replace(jaxpr=unrolled(item.jaxpr, longest))
+        return item.replace(jaxpr=rewritten(item.jaxpr, change))
     if type(item) is tuple:
-        return tuple(unrolled(part, longest) for part in item)
+        return tuple(rewritten(part, change) for part in item)
     if not hasattr(item, "eqns"):
         return item
-    equations = []
-    for equation in item.eqns:
-        params = {name: unrolled(value, longest) for name, value in equation.params.items()}
-        if equation.primitive.name == "scan" and params["length"] <= longest:
-            params["unroll"] = max(params["length"], 1)
-        equations.append(equation.replace(params=params))
-    return item.replace(eqns=equations)
+
+    def visit(equation: Any) -> Any:
+        return change(equation.replace(params={name: rewritten(x, change) for name, x in equation.params.items()}))
+
+    return item.replace(eqns=list(map(visit, item.eqns)))
+
+
+def unrolled(trace: Any, longest: int) -> Any:
+    """A trace with its loops of up to `longest` trips written out."""
+
+    def unroll(equation: Any) -> Any:
+        if equation.primitive.name != "scan" or equation.params["length"] > longest:
+            return equation
+        return equation.replace(params=equation.params | {"unroll": max(equation.params["length"], 1)})
+
+    return rewritten(trace, unroll)
 
 
 def _variables(atoms: Iterable[Any]) -> list[Var]:

@@ -1,9 +1,13 @@
+import functools
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
 
+import jaxdqn
 from jaxdqn import loops
 
 
@@ -58,3 +62,17 @@ def test_outputs_are_summed_by_name():
     with jax.enable_x64():
         count, sums = jax.jit(lambda: loops.over_clocks(step, jnp.int32(0), jnp.arange(1, 5)))()
     assert (count, sums) == (4, {"square": 30, "count": 6})
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("clocks", [np.arange(0), np.arange(7, 12), 3 * np.arange(70)], ids=len)
+def test_our_scan_gives_what_jaxs_does(clocks, platform):
+    def step(carry, clock):
+        seed, x = body(clock, carry)
+        return (seed, x), {"x": x, "first": x[0], "is_odd": x[1] % 2 == 1, "more": (clock, x[2] / 2)}
+
+    def over_seeds(scan):
+        return jax.jit(jax.vmap(lambda seed: scan(step, (jax.random.PRNGKey(seed), START[1]), clocks)))(jnp.arange(2))
+
+    ours = over_seeds(functools.partial(jaxdqn.scan, platform=platform))
+    chex.assert_trees_all_equal(ours, over_seeds(jax.lax.scan), strict=True)

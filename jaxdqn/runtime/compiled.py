@@ -17,6 +17,7 @@ from jaxdqn.gpu_support import check_compiler
 from jaxdqn.runtime.devices import Device, compiler_options
 from jaxdqn.runtime.plan import Placement
 from jaxdqn.runtime.program import Program, span_table
+from jaxdqn.runtime.scatters import without_sorts
 from jaxdqn.spec import PyTree
 
 Name = Literal["start", "restart", "advance", "evaluate"]
@@ -86,10 +87,11 @@ class Compiled:
         """One of the program's functions, traced over all slots."""
         signature, width = self._signature(name), self.width
         own = (self.program.hyper, *signature.own)
+        function = without_sorts(signature.function) if self.platform == "gpu" else signature.function
 
         def on_device(*arguments: Any) -> Any:
             def one(*of_run: Any) -> Any:
-                return signature.function(*of_run, *arguments[len(own) :])
+                return function(*of_run, *arguments[len(own) :])
 
             stacked = arguments[: len(own)]
             if width > 1:

@@ -34,8 +34,9 @@ GPU_OPTIONS = {
     # `loops.in_blocks` has a branch round each iteration. These keep it inside a CUDA graph, and replay uncopied.
     "xla_gpu_graph_min_graph_size": 2,
     "xla_gpu_copy_insertion_use_region_analysis": True,
-    # That pass counts replay twice, and would then recompute values to save memory that is not in use.
-    "xla_disable_hlo_passes": "rematerialization",
+    # The first pass counts replay twice, and would then recompute values to save memory that is not in use.
+    # The second turns a slice of the keys drawn ahead into a copy, whose graph is updated before every launch.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
 }
 """Any that `XLA_FLAGS` names is left to it."""
 
@@ -55,10 +56,11 @@ def configure(processes_here: int = 1) -> None:
     cache.configure()
 
 
-def compiler_options(platform_name: str, cuda_graphs: bool = True) -> dict[str, Any]:
+def compiler_options(platform_name: str | None = None, cuda_graphs: bool = True) -> dict[str, Any]:
+    """What `run` compiles with, for `jax.jit(..., compiler_options=...)`. On a GPU they make results repeat exactly."""
     flags = os.environ.get("XLA_FLAGS", "")
     for_gpu = {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
-    options = {"cpu": CPU_OPTIONS, "gpu": for_gpu}.get(platform_name, {})
+    options = {"cpu": CPU_OPTIONS, "gpu": for_gpu}.get(platform_name or jax.default_backend(), {})
     return options | ({} if cuda_graphs else {"xla_gpu_enable_command_buffer": ""})
 
 
