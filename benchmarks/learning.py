@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import jaxdqn
-from benchmarks import original
+from benchmarks import original, width
 from benchmarks.race import race_to_pass
 from jaxdqn.analysis import stats
 
@@ -65,6 +65,16 @@ def defaults(out: Path) -> pd.DataFrame:
     for env, steps in BROAD.items():
         tables.append(scores("defaults", train(env.rpartition(":")[2], jaxdqn.Trainer(env, steps=steps), 8)))
     return pd.concat(tables)
+
+
+def widths(out: Path) -> pd.DataFrame:
+    """Only the task, the agent's kind, `num_envs` and `steps` are set. It is timed, so it trains afresh each time."""
+    seeds, agents = range(FIRST_SEED, FIRST_SEED + 8), ("dqn", "pqn")
+    cases = itertools.product(width.TASKS, agents, width.WIDTHS)
+    tables = [width.measure(env, agent, count, width.steps_for(count), seeds) for env, agent, count in cases]
+    tables += [width.measure("Breakout-MinAtar", agent, 1024, 3_000_000, seeds[:3]) for agent in agents]
+    width.draw(table := pd.concat(tables), out / "widths.png")
+    return table
 
 
 def memory(out: Path) -> pd.DataFrame:
@@ -147,7 +157,7 @@ def craftax(out: Path) -> pd.DataFrame:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (classic, defaults, memory, parts, family, runner, minatar, race, breakout, craftax)
+    for suite in (classic, defaults, widths, memory, parts, family, runner, minatar, race, breakout, craftax)
 }
 
 

@@ -15,6 +15,7 @@ from benchmarks.compare import workloads
 from benchmarks.sides import Config, baseline_of, read_workload, scanned, workload_path
 from jaxdqn.cli import read_pairs
 from jaxdqn.errors import InputError, suggest
+from jaxdqn.gpu_support import check_compiler
 from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
 from jaxdqn.runtime.compiled import Compiled
@@ -34,8 +35,12 @@ class Plan(NamedTuple):
 def h100() -> Any:
     if not any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")):
         raise click.UsageError(
-            'this needs XLA\'s GPU compiler, but no card: pip install -c constraints.txt -e ".[cuda]"'
+            'this needs XLA\'s GPU compiler, but no card. With Python 3.12: pip install -c constraints.txt -e ".[cuda]"'
         )
+    try:
+        check_compiler("gpu")
+    except InputError as error:
+        raise click.UsageError(str(error)) from None
     card = Path(__file__).with_name("h100.txtpb").read_text(encoding="utf-8")
     return topologies.get_topology_desc("h100", "cuda", target_config=card, topology="1x1x1").devices[0]
 

@@ -17,11 +17,12 @@ PREFACE = """# Settings
 
 One dotted key names a setting in a TOML file, an override, a sweep and a results column.
 
-- A config needs only `env.id` and `steps`. It may also have `seeds` (a count or a list) and a [`sweep`](sweeps.md).
+- A config needs only `env.id`. It may also have `seeds` (a count or a list) and a [`sweep`](sweeps.md).
 - A part with several kinds is chosen by name, as in `agent.head = "c51"`, or as a table with a `kind`.
   Changing the kind keeps what you set on the old one, where the new one has it too.
   `package.module:name` names [your own](how-to.md).
 - A duration such as `"20%"` is a share of `horizon`. `"none"` switches a setting off.
+- A number such as `"~128"` holds for `tuned.num_envs` environments, and [follows the width](agents.md#width) beyond.
 - Runs that differ only in keys marked ● share one compilation.
 """
 
@@ -31,7 +32,7 @@ def descriptions(cls: type) -> dict[str, str]:
     for owner in reversed(cls.__mro__[:-2]):
         for first, second in itertools.pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
             if isinstance(first, ast.AnnAssign) and isinstance(second, ast.Expr):
-                found[first.target.id] = second.value.value
+                found[first.target.id] = " ".join(second.value.value.split())
     return found
 
 

@@ -1,13 +1,13 @@
 """Values that change with the number of environment steps taken."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdqn.errors import bad_value
-from jaxdqn.settings import Part, Percent, Positive, in_steps
+from jaxdqn.settings import FOLLOWS_WIDTH, Part, Percent, Positive, in_steps
 
 
 class Schedule(Part):
@@ -15,6 +15,15 @@ class Schedule(Part):
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         raise NotImplementedError
+
+    def unless_zero(self, step: jax.Array, steps_back: int) -> jax.Array:
+        """The value at `step` or, where that is 0, the value `steps_back` steps earlier.
+
+        A rate that decays to 0 would otherwise waste the last iteration, which may be much of a wide run.
+        """
+        value = self(step)
+        earlier = jnp.minimum(step - steps_back, step * (1 - 1e-6))  # float32 loses a few steps among billions
+        return jnp.where(value == 0, self(jnp.maximum(earlier, 0)), value)
 
     def resolve(self, horizon: int) -> Self:
         """Turns a duration given as a percentage into steps."""
@@ -44,7 +53,7 @@ class _Decay(Schedule):
     """The value at step 0."""
     end: float = 0.05
     """The final value."""
-    steps: Positive | Percent = "20%"
+    steps: Annotated[Positive | Percent, FOLLOWS_WIDTH] = "20%"
     """The duration (linear) or time constant (exponential), in environment steps."""
 
     def resolve(self, horizon: int) -> Self:

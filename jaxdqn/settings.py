@@ -27,6 +27,8 @@ TRACED = "traced"
 STATIC = "static"
 EXACT = "exact"
 """Marks a table whose values go to the user's code, and so must be stored with their types. See `literals`."""
+FOLLOWS_WIDTH = "follows width"
+"""Marks a number that may be given as "~128": 128 at the tuned number of environments. See `width`."""
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Steps = Annotated[int, Field(ge=1, le=2**60)]
@@ -44,6 +46,7 @@ AUTOMATIC: Any = "auto"
 if TYPE_CHECKING:
     T = TypeVar("T")
     OrAuto = Annotated[T, ""]
+    ByWidth = Annotated[T, ""]
 else:
 
     class OrAuto:
@@ -51,6 +54,12 @@ else:
 
         def __class_getitem__(cls, hint: Any) -> Any:
             return hint | Automatic
+
+    class ByWidth:
+        """`ByWidth[Count]` is an `OrAuto[Count]` that follows the number of environments, and also takes "~128"."""
+
+        def __class_getitem__(cls, hint: Any) -> Any:
+            return Annotated[hint | Automatic, FOLLOWS_WIDTH]
 
 
 P = TypeVar("P", bound="Part")
@@ -63,6 +72,19 @@ def is_whole_number(value: Any) -> bool:
 def multiple_of(unit: Any, setting: Any, default: float) -> Any:
     """`setting`, or `default` times `unit` where it was left automatic."""
     return default * unit if isinstance(setting, str) else setting
+
+
+def is_relative(value: Any) -> bool:
+    """Whether it is a number that is stated relative to the width, as in "~128"."""
+    return isinstance(value, str) and value.startswith("~")
+
+
+def relative_number(value: str) -> int | float:
+    try:
+        number = float(value[1:])
+    except ValueError:
+        raise bad_value("", value, "expected a number after the ~, as in '~128'.") from None
+    return int(number) if number.is_integer() else number
 
 
 def in_steps(duration: Any, horizon: int) -> Any:
@@ -282,6 +304,8 @@ def _convert(field: _Field, value: Any, current: Any) -> Any:
         value = value.tolist()
     if field.family:
         return _build(field.family, value, current, may_be_auto=isinstance(current, Auto) or Auto in field.types)
+    if is_relative(value) and FOLLOWS_WIDTH in field.types:
+        return f"~{_convert(field, relative_number(value), current)}"
     if isinstance(value, str) and value.lower() == "none" and type(None) in field.types:
         return None
     if isinstance(value, dict) and isinstance(current, dict):

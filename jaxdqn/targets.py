@@ -6,8 +6,10 @@ import jax
 import optax
 from pydantic import Field
 
-from jaxdqn.settings import TRACED, Part
+from jaxdqn.settings import AUTOMATIC, TRACED, ByWidth, Count, Part, multiple_of
 from jaxdqn.spec import PyTree, where
+
+USUAL_PERIOD = 100
 
 
 class Target(Part):
@@ -19,11 +21,11 @@ class Target(Part):
 
 
 class HardSync(Target, kind="hard"):
-    every_updates: Annotated[int, Field(ge=1, lt=2**31), TRACED] = 100
-    """Copy the online network after this many gradient updates."""
+    every_updates: Annotated[ByWidth[Count], TRACED] = AUTOMATIC
+    """Copy the online network after this many gradient updates: 100, or fewer in a wide run with few updates."""
 
     def __call__(self, online: PyTree, target: PyTree, updates: jax.Array) -> PyTree:
-        return where(updates % self.every_updates == 0, online, target)
+        return where(updates % multiple_of(1, self.every_updates, USUAL_PERIOD) == 0, online, target)
 
 
 class Polyak(Target, kind="polyak"):

@@ -17,8 +17,9 @@ from jaxdqn.naming import lookup
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.policy import Policy
 from jaxdqn.precision import in_32_bits, narrowed
-from jaxdqn.settings import AUTOMATIC, Automatic, Part, Steps, in_steps
+from jaxdqn.settings import AUTOMATIC, Automatic, OrAuto, Part, Steps, in_steps
 from jaxdqn.spec import Metrics, PyTree, Transition
+from jaxdqn.width import Tuned, at_tuned_width, unless_written
 
 # Every key is folded from (seed, stream, clock), so no cadence of logging or saving changes what is learned.
 _WEIGHTS, _RESET, _ACT, _ENV, _LEARN, _EVAL, _MEASURE = range(7)
@@ -36,10 +37,14 @@ class TrainState(NamedTuple):
 class Trainer(Part):
     """An environment, an agent and a duration. `jaxdqn.run` trains it; so can your own `scan` over `step`."""
 
-    steps: Steps = 100_000
-    """Environment steps in each run, summed over its environments and rounded up to a whole iteration."""
+    steps: OrAuto[Steps] = AUTOMATIC
+    """Environment steps in each run, summed over its environments and rounded up to a whole iteration.
+    By default `tuned.steps`, or more in a wide run."""
     horizon: Steps | Automatic = "auto"
     """The environment steps that percentages refer to. By default `steps`, as it was first given."""
+    follow_width: bool = True
+    """Let automatic and relative settings [follow `env.num_envs`](agents.md#width). Otherwise they stay as tuned."""
+    tuned: Tuned = Tuned()
     env: Env = Env()
     """The environment."""
     agent: Agent = DQN()
@@ -55,25 +60,29 @@ class Trainer(Part):
 
     def resolve(self) -> Self:
         """A copy with everything automatic settled, or an InputError if the settings cannot work."""
-        horizon = self.steps if isinstance(self.horizon, str) else self.horizon
+        width = self.env.num_envs if self.follow_width else self.tuned.num_envs
+        steps = unless_written(self.steps, self.tuned.steps_for(width))
+        horizon = unless_written(self.horizon, steps)
         with under("env"):
             env = self.env.resolve()
             spec = env.build().spec
             env.build(self.eval.rounds(env, horizon).size)
         with under("agent"):
-            agent = self.agent.resolve(spec, horizon)
+            is_wide = width > self.tuned.num_envs
+            agent = self.agent.widened(spec, self.tuned.widening(width, horizon)) if is_wide else self.agent
+            agent = at_tuned_width(agent).resolve(spec, horizon)
         evaluation = self.eval.replace(every_steps=in_steps(self.eval.every_steps, horizon))
-        trainer = self.replace(horizon=horizon, env=env, agent=agent, eval=evaluation)
+        trainer = self.replace(steps=steps, horizon=horizon, env=env, agent=agent, eval=evaluation)
         loop = Loop(trainer)
         if loop.iterations <= loop.warmup:
             warmup = loop.warmup * loop.steps_per_iteration
             reason = (
                 f"no update would happen, since the first {warmup} only observe. Raise it, or lower agent.warmup_steps."
             )
-            raise bad_value("steps", self.steps, reason)
+            raise bad_value("steps", steps, reason)
         if loop.iterations * max(agent.rollout_steps, agent.updates()) >= 2**31:
             reason = "each environment's steps, and the updates, must stay below 2^31. Use more environments."
-            raise bad_value("steps", self.steps, reason)
+            raise bad_value("steps", steps, reason)
         if self.eval.network == "target" and not isinstance(agent, DQN):
             raise bad_value("eval.network", "target", "this agent has no target network. Use 'online'.")
         return trainer

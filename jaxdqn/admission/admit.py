@@ -19,6 +19,7 @@ from jaxdqn.settings import to_table
 from jaxdqn.store import migrations
 from jaxdqn.store.directory import peek
 from jaxdqn.store.manifest import Manifest, parse_manifest
+from jaxdqn.width import at_tuned_width
 
 
 @dataclasses.dataclass
@@ -76,6 +77,8 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
         programs |= {} if lost else {0: traced.of(old)}
     notes = check_code(manifest, programs, allow_code_change)
     older = kept_defaults(request, manifest) | former_defaults(base.update(request.points[0]), manifest)
+    if not any(run.settings.env.num_envs > run.settings.tuned.num_envs for run in runs):
+        older.pop("follow_width", None)  # it makes no difference to these runs
     listed = ", ".join(f"{key} = {value!r}" for key, value in older.items())
     remarks = [f"keeps {listed}, as the defaults were when it began"] if older else []
 
@@ -97,8 +100,13 @@ def _numbered(stem: str) -> tuple[list[Path], Path]:
 
 def _default_paths(request: Request) -> tuple[list[Path], Path]:
     """The directories named after these settings, oldest first, and a name for a new one."""
-    table = flatten(to_table(request.base, exact=False)) | {"swept": sorted(request.keys)}
-    identities = [digest(naming, request.keys) for naming in migrations.namings(table, chosen_keys(request.base))]
+
+    def table(settings: Experiment) -> dict[str, Any]:
+        return flatten(to_table(settings, exact=False)) | {"swept": sorted(request.keys)}
+
+    chosen, before = chosen_keys(request.base), migrations.before_width(table(at_tuned_width(request.base)))
+    namings = [migrations.namings(table(request.base), chosen)[0], *migrations.namings(before, chosen)]
+    identities = [digest(naming, request.keys) for naming in namings]
     (used, unused), *older = (_numbered(f"{request.name}-{identity[:8]}") for identity in identities)
     return [*(path for paths, _ in older for path in paths), *used], unused
 

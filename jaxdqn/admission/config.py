@@ -8,6 +8,7 @@ from jaxdqn.request.identity import FREE_KEYS
 from jaxdqn.request.sweep import to_sweep
 from jaxdqn.settings import Auto, Part, to_table
 from jaxdqn.store.manifest import Manifest
+from jaxdqn.width import following
 
 _ABSENT = "<absent>"
 
@@ -32,10 +33,21 @@ def _agreed(asked: Any, resolved: list[Any]) -> Any:
     return to_table(asked, only_given=True)
 
 
+def _left_to_the_width(base: Experiment, manifest: Manifest, written: dict[str, Any]) -> dict[str, Any]:
+    """A wide run's settings follow from each other. If one differs across the sweep, none is written out."""
+    points = [flatten(setting.values) for setting in manifest.settings]
+    asked = dict(following(base))
+    is_wide = any(point.get("follow_width") and point["env.num_envs"] > point["tuned.num_envs"] for point in points)
+    if not (is_wide and any(point.get(key) != points[0].get(key) for point in points for key in asked)):
+        return {}
+    return {key: value for key, value in asked.items() if key in written and isinstance(value, str)}
+
+
 def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
     """The contents of `config.toml`."""
     table = _agreed(base, [setting.values for setting in manifest.settings])
     table = nest({key: value for key, value in flatten(to_table(base)).items() if is_under(key, FREE_KEYS)}, table)
+    table = nest(_left_to_the_width(base, manifest, flatten(table)), table)
     table["seeds"] = list(dict.fromkeys(run.seed for run in manifest.runs))
     if manifest.keys:
         table["sweep"] = to_sweep([setting.point for setting in manifest.settings])

@@ -12,7 +12,7 @@ from jaxdqn.request.identity import deciding, digest
 from jaxdqn.request.request import Request, Run
 from jaxdqn.request.sweep import Point, point_table
 from jaxdqn.runtime import fingerprint
-from jaxdqn.settings import to_table
+from jaxdqn.settings import AUTOMATIC, to_table
 from jaxdqn.store import migrations
 from jaxdqn.store.manifest import Manifest, StoredPoint, StoredRun
 from jaxdqn.store.text import label
@@ -87,20 +87,20 @@ def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> 
         )
 
 
-def _stops_learning(run: Experiment, after: int) -> bool:
+def stops_learning(run: Experiment, after: int) -> bool:
     """Whether the learning rate is zero in the steps that follow `after`."""
     return run.steps > after and bool(run.agent.lr_schedule(max(after, 0.999 * run.steps)) <= 0)
 
 
-def _resize(manifest: Manifest, runs: list[Experiment], steps: int) -> None:
+def _resize(manifest: Manifest, runs: list[Experiment]) -> None:
     """Extends the experiment, or takes back an extension that no run has completed. Results stay as they are."""
-    before = manifest.settings[0].values["steps"]
+    before, steps = manifest.settings[0].values["steps"], runs[0].steps
     if steps == before:
         return
     completed = max((length for run in manifest.runs for length in run.scores), default=0)
     if steps < before and steps < max(completed, manifest.settings[0].values["horizon"]):
         raise Mismatch(f"holds a longer experiment (steps: {before} there, {steps} now). Use another --out (or out=).")
-    if any(_stops_learning(run, before) for run in runs):
+    if any(stops_learning(run, before) for run in runs):
         raise Mismatch(
             f"cannot be extended from {before} to {steps} steps, since its learning rate reaches zero first. "
             "To go on from its saved weights, add start_from.dir=<that directory> and use another --out (or out=)."
@@ -171,7 +171,7 @@ def _recipes(settings: Experiment) -> dict[str, Any]:
 
 
 def _check_schedule(settings: Experiment) -> None:
-    if _stops_learning(settings, int(settings.horizon)):
+    if stops_learning(settings, int(settings.horizon)):
         reason = f"the schedules are set for {settings.horizon} steps, and the learning rate would reach zero"
         raise bad_value("steps", settings.steps, f"{reason} before the end. Raise agent.lr_schedule.steps too.")
 
@@ -182,12 +182,18 @@ def kept_defaults(request: Request, manifest: Manifest) -> dict[str, Any]:
     return {key: value for key, value in manifest.kept.items() if not is_under(key, asked)}
 
 
+def _lengths_may_differ(base: Experiment, keys: list[str]) -> bool:
+    """Whether the swept `keys` decide `steps`. Such a sweep cannot be extended."""
+    deciding_steps = ("env.num_envs", "tuned", "follow_width") if base.steps == AUTOMATIC else ()
+    return any(is_under(key, ("steps", *deciding_steps)) or (key == "env" and deciding_steps) for key in keys)
+
+
 def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run]]:
     """Adds the request's new runs to `manifest`. Returns the base settings and the requested runs."""
     base, keys = request.base.update(kept_defaults(request, manifest)), request.keys
     if missing := [key for key in manifest.keys if key not in keys]:
         raise Mismatch(f"holds a sweep over {', '.join(missing)}, which is not swept now. Use another --out (or out=).")
-    ignore = [] if "steps" in keys else ["steps"]
+    ignore = [] if _lengths_may_differ(base, keys) else ["steps"]
     may_resize = bool(manifest.settings and ignore)
     if may_resize and base.horizon == "auto":
         base = base.replace(horizon=manifest.settings[0].values["horizon"])
@@ -195,7 +201,7 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     wanted = _resolve(base, request, manifest, ignore)
     _check_stored(base, request, manifest, wanted, ignore)
     if may_resize:
-        _resize(manifest, [new.settings for new in wanted.values()], base.steps)
+        _resize(manifest, [new.settings for new in wanted.values()])
     manifest.keys = keys
 
     indexes = {stored.identity: index for index, stored in enumerate(manifest.settings)}

@@ -3,6 +3,7 @@
 `tick` is the number of steps that each environment has taken so far.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
@@ -30,11 +31,14 @@ from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.recurrent import Recurrent
 from jaxdqn.networks.torsos import Network, default_network
 from jaxdqn.schedules import Linear, Schedule
-from jaxdqn.settings import AUTO, AUTOMATIC, Auto, Count, Fraction, OrAuto, Part, Positive, settle
+from jaxdqn.settings import AUTO, AUTOMATIC, Auto, ByWidth, Count, Fraction, OrAuto, Part, Positive, settle
 from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition, shaped_reward
+from jaxdqn.width import Widening, at_tuned_width, unless_written
 
 # `split` and random bits count up from 0, so numbers this large cannot meet them, and each costs one hash.
 _NOISE, _MEMBERS, _FRESH_WEIGHTS = range(2**31, 2**31 + 3)
+
+_IQN_EPSILON_STEPS = 100_000
 
 
 def noise_key_of(key: jax.Array) -> jax.Array:
@@ -48,7 +52,7 @@ class Agent(Part):
     follows_returns: ClassVar[bool] = False
     """Whether `observe` calls this class's. If not, no extent is known, so the scale and any support are fixed."""
 
-    lr: OrAuto[Positive] = 3e-3
+    lr: ByWidth[Positive] = 3e-3
     """The learning rate."""
     lr_schedule: Schedule = Linear(start=1.0, end=0.0, steps="100%")
     """A factor on `lr`. Set it to 1 for a constant rate."""
@@ -82,20 +86,38 @@ class Agent(Part):
     """Multiplies rewards for learning. `auto` [follows the returns](agents.md#the-unit-of-reward) instead."""
     reward_clip: Positive | None = None
     """Clips rewards to ± this for learning, before scaling. Returns are reported without it."""
-    rollout_steps: OrAuto[Count] = 1
+    rollout_steps: ByWidth[Count] = 1
     """The steps that each environment takes in an iteration."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    warmup_steps: ByWidth[Annotated[int, Field(ge=0)]] = 0
     """Environment steps that are only observed before learning starts, rounded up to a whole iteration."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
-        """The values of the settings that are left at "auto"."""
+        """The values of the settings that are left at "auto", in a run that is no wider than the tuned one."""
         has_unit = self.follows_returns and self.head.has_free_unit
-        return {"lr": 3e-3, "rollout_steps": 1} | ({} if has_unit else {"reward_scale": 1.0})
+        return {"lr": 3e-3, "rollout_steps": 1, "warmup_steps": 0} | ({} if has_unit else {"reward_scale": 1.0})
+
+    def _with_defaults(self, spec: Spec, horizon: int) -> Self:
+        defaults = self.defaults(spec, horizon)
+        return self.update({name: x for name, x in defaults.items() if isinstance(getattr(self, name), str)})
+
+    def _narrow(self, spec: Spec, widening: Widening) -> Self:
+        """The agent of the narrow run that a wide one stands for."""
+        narrow_spec = dataclasses.replace(spec, num_envs=widening.narrow_envs)
+        return at_tuned_width(self)._with_defaults(narrow_spec, widening.narrow_horizon)
+
+    def widened(self, spec: Spec, widening: Widening) -> Self:
+        """A copy with numbers for the settings that follow the width. In a wide run, it comes before `resolve`."""
+        warmup = self._narrow(spec, widening).warmup_steps
+        changes = {"warmup_steps": unless_written(self.warmup_steps, warmup and widening.warmup(warmup))}
+        epsilon = getattr(self.explorer, "epsilon", None)
+        if isinstance(self.head, Implicit) and isinstance(epsilon, Auto) and "steps" not in epsilon.changes:
+            changes["explorer.epsilon.steps"] = _IQN_EPSILON_STEPS * widening.stretch
+        return at_tuned_width(self).update(changes | widening.durations(self))
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""
-        chosen = {name: x for name, x in self.defaults(spec, horizon).items() if isinstance(getattr(self, name), str)}
-        self.update(chosen)._optimizer().check()
+        agent = self._with_defaults(spec, horizon)
+        agent._optimizer().check()
         with under("lr_schedule"):
             self.lr_schedule.check_range(0)
         with under("network"):
@@ -110,10 +132,10 @@ class Agent(Part):
         if not isinstance(head, loss.heads):
             raise bad_value("loss", loss.kind, f"does not fit a {head.kind!r} head. Set it to 'auto'.")
         with under("explorer"):
-            epsilon = Linear(end=0.02, steps=100_000) if isinstance(head, Implicit) else Linear(end=0.01)
+            epsilon = Linear(end=0.02, steps=_IQN_EPSILON_STEPS) if isinstance(head, Implicit) else Linear(end=0.01)
             explorer = self.explorer.resolve(horizon, epsilon)
-        chosen |= {"lr_schedule": self.lr_schedule.resolve(horizon), "resets": self.resets.resolve(horizon)}
-        return self.replace(network=network, head=head, loss=loss, explorer=explorer, **chosen)
+        durations = {"lr_schedule": self.lr_schedule.resolve(horizon), "resets": self.resets.resolve(horizon)}
+        return agent.replace(network=network, head=head, loss=loss, explorer=explorer, **durations)
 
     @property
     def has_core(self) -> bool:
@@ -134,8 +156,9 @@ class Agent(Part):
 
     def gauges(self, spec: Spec, tick: jax.Array) -> Metrics:
         """The scheduled values at `tick`."""
-        lr = self.lr * self.lr_schedule(jnp.asarray(tick, jnp.float32) * spec.num_envs)
-        return {**self.explorer.gauges(self._explorer_step(spec, tick)), "lr": lr}
+        step = jnp.asarray(tick, jnp.float32) * spec.num_envs
+        factor = self.lr_schedule.unless_zero(step, spec.num_envs * self.rollout_steps)
+        return {**self.explorer.gauges(self._explorer_step(spec, tick)), "lr": self.lr * factor}
 
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
         """A fresh state, starting from `weights` if they are given."""

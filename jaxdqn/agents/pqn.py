@@ -21,8 +21,12 @@ from jaxdqn.networks.nets import Nets
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.networks.recurrent import Carry, Seen
 from jaxdqn.replay.storage import overwrite, take
-from jaxdqn.settings import AUTOMATIC, Count, Fraction, OrAuto, Positive
+from jaxdqn.settings import AUTOMATIC, ByWidth, Count, Fraction, OrAuto, Positive
 from jaxdqn.spec import GRID_SIDE, Batch, Metrics, PyTree, Spec, Transition, merge_leading, where
+from jaxdqn.width import Widening, unless_written
+
+_USUAL_MINIBATCH, _MOST_LR_GROWTH = 64, 4
+"""Beyond so many steps in a minibatch, the rate grows with the root of their number, up to this factor."""
 
 
 class Rollout(NamedTuple):
@@ -51,6 +55,12 @@ def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda
     return jax.lax.scan(back, next_values[-1], inputs, reverse=True, unroll=16)[1]
 
 
+def _divisor_near(number: int, wanted: float) -> int:
+    """The divisor of `number` nearest to 1.25 times `wanted`, since too few updates do more harm than too many."""
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return min([*small, *(number // divisor for divisor in small)], key=lambda x: abs(math.log(x / wanted / 1.25)))
+
+
 def _rows(x: jax.Array, position: jax.Array) -> jax.Array:
     """`x[position]`, copied as flat rows, which a CPU vectorises."""
     return fence(take(x.reshape(len(x), -1), position)).reshape(-1, *x.shape[1:])
@@ -65,26 +75,47 @@ class PQN(Agent, kind="pqn"):
 
     follows_returns = True
 
-    lr: OrAuto[Positive] = AUTOMATIC
-    """The learning rate: 1e-3, or 5e-4 with a core."""
+    lr: ByWidth[Positive] = AUTOMATIC
+    """The learning rate: 1e-3, or 5e-4 with a core. It and the sizes below [follow the width](agents.md#width)."""
     optimizer: Any = "radam"
     max_grad_norm: Positive | None = 10.0
-    rollout_steps: OrAuto[Count] = 32
+    rollout_steps: ByWidth[Count] = AUTOMATIC
+    """The steps that each environment takes in an iteration: 32."""
     trace_decay: OrAuto[Fraction] = AUTOMATIC
     """λ of the Q(λ) returns: 0.65 with images, or else 0.8 with a core and 0.9 without."""
-    epochs: Count = 4
-    """The passes over each rollout."""
-    minibatches: OrAuto[Count] = AUTOMATIC
+    epochs: ByWidth[Count] = AUTOMATIC
+    """The passes over each rollout: 4."""
+    minibatches: ByWidth[Count] = AUTOMATIC
     """The gradient updates in each pass: 8, or fewer if that does not divide. With a core, of whole environments."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
-        steps = PQN.rollout_steps if self.rollout_steps == AUTOMATIC else self.rollout_steps
+        steps = 32 if self.rollout_steps == AUTOMATIC else self.rollout_steps
         return super().defaults(spec, horizon) | {
             "lr": 5e-4 if self.has_core else 1e-3,
             "rollout_steps": steps,
+            "epochs": 4,
             "trace_decay": 0.65 if spec.image_side >= GRID_SIDE else 0.8 if self.has_core else 0.9,
             "minibatches": math.gcd(8, self.replace(rollout_steps=steps)._shuffled(spec)),
         }
+
+    def widened(self, spec: Spec, widening: Widening) -> Self:
+        narrow = self._narrow(spec, widening)
+        # Values move back by one trace in each iteration, so iterations must stay many. A core needs its long rollouts.
+        shorter = narrow.rollout_steps if self.has_core or widening.haste < 1.5 else -(-narrow.rollout_steps // 2)
+        if spec.num_envs * shorter % unless_written(self.minibatches, 1):
+            shorter = narrow.rollout_steps
+        steps = unless_written(self.rollout_steps, shorter)
+        epochs = unless_written(self.epochs, min(narrow.epochs, max(2, narrow.epochs // widening.batch_growth)))
+
+        updates = narrow.updates() * widening.haste * steps / narrow.rollout_steps
+        dealt = self.replace(rollout_steps=steps)._shuffled(spec)
+        minibatches = unless_written(self.minibatches, _divisor_near(dealt, updates / epochs))
+
+        narrow_size = max(widening.narrow_envs * narrow.rollout_steps / narrow.minibatches, _USUAL_MINIBATCH)
+        growth = spec.num_envs * steps / minibatches / narrow_size
+        lr = unless_written(self.lr, narrow.lr * min(max(math.sqrt(growth), 1), _MOST_LR_GROWTH))
+        wide = super().widened(spec, widening)
+        return wide.replace(rollout_steps=steps, epochs=epochs, minibatches=minibatches, lr=lr)
 
     def _shuffled(self, spec: Spec) -> int:
         """The things that minibatches are dealt: single steps, or each environment's whole rollout."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from jaxdqn.admission.admit import Admitted
+from jaxdqn.admission.advice import warnings_for
 from jaxdqn.driver.callbacks import Callback
 from jaxdqn.driver.driver import Driver
 from jaxdqn.driver.opening import Opened, opening
@@ -90,6 +91,8 @@ def train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -
         sources = _share_sources(opened)
         rounds = plan.make_rounds(_cohorts(admitted, sources, capacities))
         _announce(admitted, len(sources), display)
+        for warning in warnings_for(admitted) if opened else ():
+            display.warn(warning)
 
         saver = Saver(path, catalog, saving.keep, display.warn)
         driver = Driver(path, admitted.manifest, directory, sources, saver, saving, callbacks, display)

@@ -12,8 +12,10 @@ from jax import lax
 from pydantic import Field
 
 from jaxdqn.replay.storage import Located, choose_store, overwrite, take
-from jaxdqn.settings import Part
+from jaxdqn.settings import AUTOMATIC, ByWidth, Part, multiple_of
 from jaxdqn.spec import Batch, Spec, Transition
+
+USUAL_CAPACITY, MOST_CAPACITY = 100_000, 2**29
 
 # A row is the reward's bits, then the action shifted above these two flags, then the store's words.
 _TERMINATED, _TRUNCATED = 1, 2
@@ -35,15 +37,15 @@ class Read(NamedTuple):
 class Replay(Part):
     """A circular buffer over time and environments. A subclass writes `draw`."""
 
-    capacity: Annotated[int, Field(ge=1, le=2**29)] = 100_000
-    """Transitions kept for each run, rounded up to a multiple of the environments."""
+    capacity: ByWidth[Annotated[int, Field(ge=1, le=MOST_CAPACITY)]] = AUTOMATIC
+    """Transitions kept for each run, rounded up to a multiple of the environments: 100,000, or more in a wide run."""
 
     def resolve(self, horizon: int) -> Self:
         return self
 
     def length(self, spec: Spec) -> int:
         """The steps kept for each environment."""
-        return -(-self.capacity // spec.num_envs)
+        return -(-multiple_of(1, self.capacity, USUAL_CAPACITY) // spec.num_envs)
 
     def _store(self, spec: Spec) -> Any:
         return choose_store(spec, self.length(spec))

@@ -73,7 +73,7 @@ def make_request(
 ) -> Request:
     """Arguments win over the file. A grid adds to the file's grid, and an override takes its key out of it."""
     if isinstance(config, Trainer):
-        name, table = "", {"steps": config.steps}
+        name, table = "", dict[str, Any]()
     elif isinstance(config, str | os.PathLike):
         name, table = read_config(config)
     else:
@@ -86,8 +86,6 @@ def make_request(
     base = experiment_of(settings).update(changes)
     chosen = _seeds(listed if seeds is None else seeds)
     points = expand(table.get("sweep"), sweep, {*changes, *flatten(changes)})
-    if any("steps" not in table | changes | point for point in points):
-        raise InputError("needs a value: the environment steps in each run, such as 100_000.", "steps")
     if len(chosen) * len(points) > MAX_RUNS:
         raise InputError(f"{len(points):,} settings × {len(chosen):,} seeds is over the limit of {MAX_RUNS:,} runs.")
 

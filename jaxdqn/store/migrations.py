@@ -14,7 +14,7 @@ from typing import Any
 
 from jaxdqn.errors import InputError
 
-FORMAT = 3
+FORMAT = 4
 
 IMPORTED = 0
 """The journal that holds the rows read from a metrics.csv, which was format 1's only record of them."""
@@ -60,6 +60,10 @@ _NOW_AUTOMATIC = {
 }
 """With the defaults that they had up to format 2."""
 
+_NOW_BY_WIDTH = {"agent.warmup_steps": 1000, "agent.replay.capacity": 100_000, "agent.target.every_updates": 100}
+_NOW_BY_WIDTH_IN_PQN = {"agent.rollout_steps": 32, "agent.epochs": 4}
+"""With the defaults that they had up to format 3."""
+
 _RETUNED = {"agent.explorer.epsilon.end": (0.01, 0.05)}
 """Today's default, and that up to format 2."""
 
@@ -71,9 +75,23 @@ RENAMED_ARRAYS: dict[str, str] = {}
 _COUNTS = ("run", "step", "updates", "episodes", "eval_cut", "eval_episodes")
 
 
+def _is_pqn(settings: dict[str, Any]) -> bool:
+    return "agent.trace_decay" in settings
+
+
+def before_width(settings: dict[str, Any]) -> dict[str, Any]:
+    """The dotted `settings`, with no relative numbers among them, as they were up to format 3."""
+    then = {"steps": settings["tuned.steps"]} | (_NOW_BY_WIDTH_IN_PQN if _is_pqn(settings) else _NOW_BY_WIDTH)
+    return {
+        key: then.get(key, value) if value == "auto" else value
+        for key, value in settings.items()
+        if key.partition(".")[0] not in ("tuned", "follow_width")
+    }
+
+
 def _former(settings: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     changed = {key: ("auto", then) for key, then in _NOW_AUTOMATIC.items()} | _RETUNED
-    changed |= {"agent.lr": ("auto", 1e-3)} if "agent.trace_decay" in settings else {}  # PQN's
+    changed |= {"agent.lr": ("auto", 1e-3), "agent.rollout_steps": ("auto", 32)} if _is_pqn(settings) else {}
     return {key: then for key, (now, then) in changed.items() if key not in given and settings.get(key) == now}
 
 
@@ -121,6 +139,8 @@ def manifest(data: dict[str, Any]) -> dict[str, Any]:
                 run["scores"] = {data["settings"][run["setting"]]["values"]["steps"]: run["eval_return"]}
     for point in data["settings"]:
         point["values"]["eval"] = _ADDED_TO_EVAL | point["values"]["eval"]
+    if data["format"] < 4:
+        data["kept"] = data.get("kept", {}) | {"follow_width": False}
     return data | {"format": FORMAT} | ({"has_former_defaults": True} if data["format"] < 3 else {})
 
 

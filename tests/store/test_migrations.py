@@ -1,5 +1,6 @@
 """Directories that earlier releases stored. They are never regenerated."""
 
+import functools
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from tests.helpers import RESAVED, ROOT, snapshot
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STORED = ["format-1", *(f"0.2.0/{name}" for name in ("inline", "frames", "packed", "pqn", "host"))]
-STORED += ["0.4.0/recurrent"]
+STORED += ["0.4.0/recurrent", "0.6.0/wide"]
 
 
 def resume(out, **options):
@@ -133,6 +134,21 @@ def test_the_same_command_finds_an_older_directory_and_keeps_the_defaults_that_i
         jaxdqn.run(stored / "asked.toml", overrides={"agent.n_step": 3}, out=out)
     with pytest.raises(jaxdqn.InputError, match="agent.reward_scale: 1.0 there, 'auto' now"):
         jaxdqn.run(stored / "asked.toml", overrides={"agent.reward_scale": "auto"}, out=out)
+
+
+@pytest.mark.parametrize("name", ["wide", "wide-pqn"])
+def test_a_wide_run_from_before_settings_followed_the_width_keeps_its_own(name, capsys):
+    expected = json.loads((FIXTURES / "0.6.0" / name / "expected.json").read_text())
+    out = Path(shutil.copytree(FIXTURES / "0.6.0" / name / "run", expected["directory"]))
+    ask = functools.partial(jaxdqn.run, expected["preset"], overrides=expected["overrides"])
+    result = ask()
+    assert result.path == out and "keeps follow_width = False" in capsys.readouterr().err
+    assert result.summary.updates[0] == expected["updates"]
+    # The last row differs, since that release made its last updates at a rate of 0.
+    np.testing.assert_allclose(result.metrics.loss[:-1], expected["loss"][:-1], rtol=2e-3)
+    assert ask(seeds=2).summary.updates.tolist() == [expected["updates"]] * 2
+    with pytest.raises(jaxdqn.InputError, match="other settings"):
+        ask(overrides=expected["overrides"] | {"follow_width": True}, out=out)
 
 
 def test_an_older_sweep_is_written_out_without_the_settings_that_came_later():
