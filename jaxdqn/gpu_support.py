@@ -15,10 +15,11 @@ FIRST_SOUND = (0, 11, 2)
 
 
 def how_to_get_cuda() -> str:
+    wanted = '"jax[cuda]>=0.11.2,<0.12"'
     if sys.version_info >= (3, 12):
-        return 'pip install -U "jax[cuda]>=0.11.2,<0.12"'
-    # That jax needs Python 3.12.
-    return 'in the jaxdqn checkout, python3.12 -m venv .venv-gpu && .venv-gpu/bin/pip install ".[cuda]"'
+        return f"pip install -U {wanted}"
+    new_environment = "python3.12 -m venv .venv-gpu"  # that jax needs Python 3.12
+    return f"in the jaxdqn checkout, {new_environment} && .venv-gpu/bin/pip install . {wanted}"
 
 
 def check_compiler(platform: str | None = None) -> None:

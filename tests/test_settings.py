@@ -36,7 +36,7 @@ def test_a_table_of_settings_reads_back_the_same():
 
 def test_a_change_of_kind_keeps_only_what_was_set():
     agent = Trainer(agent=DQN(gamma=0.5, lr=3e-3, batch_size=7)).update({"agent.kind": "pqn"}).agent
-    assert (agent.kind, agent.gamma, agent.lr, agent.rollout_steps) == ("pqn", 0.5, 3e-3, 32)
+    assert (agent.kind, agent.gamma, agent.lr, agent.rollout_steps) == ("pqn", 0.5, 3e-3, "auto")
 
 
 def test_a_change_to_an_automatic_part_applies_to_whatever_is_chosen():

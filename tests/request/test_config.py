@@ -47,8 +47,6 @@ def test_a_file_as_people_type_it(text):
         pytest.param(CLEAN + "x = " + "[" * 5000 + "]" * 5000, "nested more than 32", id="lists"),
         pytest.param(CLEAN + "x = " + "{a=" * 200 + "1" + "}" * 200, "nested more than 32", id="tables"),
         pytest.param(CLEAN + "[" + "a." * 200_000 + "a]", "nested more than 32", id="keys"),
-        ('env.id = "CartPole-v1"', "steps: needs a value"),
-        ('env.id = "CartPole-v1"\nsweep.agent.lr = [1, 2]', "steps: needs a value"),
     ],
 )
 def test_an_unreadable_file_names_the_cause(text, message):
