@@ -30,7 +30,7 @@ MUTATIONS = {
     "n-step discount one short": Mutation("replay/ring.py", "take(powers, taken + 1)", "take(powers, taken)"),
     "trace crosses a time limit": Mutation("agents/pqn.py", "jnp.where(truncated, value,", "jnp.where(False, value,"),
     "schedule ignored": Mutation("agents/base.py", 'self.gauges(spec, tick)["lr"]', "self.lr"),
-    "target synced one update late": Mutation("targets.py", "self.every_updates == 0", "self.every_updates == 1"),
+    "target synced one update late": Mutation("targets.py", "USUAL_PERIOD) == 0", "USUAL_PERIOD) == 1"),
     "quantile weights mirrored": Mutation("losses.py", "(gaps < 0)", "(gaps > 0)"),
     "reset observation as successor": Mutation(
         "trainer.py", "step.truncated, step.final_obs", "step.truncated, step.obs"

@@ -53,7 +53,7 @@ def test_an_example_runs(language, text, monkeypatch):
         monkeypatch.setattr(sys, "argv", ["jaxdqn", *shlex.split(command, comments=True)])
         cli.main()
     statuses = [status for table in Path().rglob("summary.csv") for status in pd.read_csv(table).status]
-    assert "jax.lax.scan" in text or set(statuses) == {"finished"}
+    assert "jaxdqn.scan" in text or set(statuses) == {"finished"}
 
 
 @pytest.mark.parametrize("name", ["settings", "api"])

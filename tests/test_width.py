@@ -176,7 +176,7 @@ def test_too_short_a_wide_run_is_warned_of_with_the_steps_that_would_do(capsys):
     assert "Use steps=100_000" in warnings({"steps": 6400})
     assert not warnings({"steps": 6400, "horizon": 100_000})
     assert not warnings({"steps": 6400, "follow_width": False})
-    assert "reaches zero" in warnings({"env.num_envs": 4, "agent.lr_schedule": {"kind": "linear", "end": 0}})
+    assert "reaches zero" in warnings({"env.num_envs": 4, "agent.lr_schedule": {"end": 0, "steps": "50%"}})
     trainer = Trainer("CartPole-v1", num_envs=4096, steps=5_000_000, agent=DQN(updates_per_iteration=1)).resolve()
     advice = trainer.tuned.shortfall(4096, trainer.steps, updates(trainer))
     enough = int(advice.partition("Use steps=")[2].partition(",")[0])

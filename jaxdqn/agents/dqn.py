@@ -25,6 +25,9 @@ from jaxdqn.width import Widening, unless_written
 _MOST_REPLAY_BYTES = 2_000_000_000
 """Automatic replay grows with the width only until its observations take this much."""
 
+_WIDE_UPDATES_WITH_CORE = 4
+"""A wide run's updates, as a multiple of the narrow run's, which are too few to learn a memory from."""
+
 _LEAST_SYNCS = 200
 """Each copy to the target network carries values n steps further, so a wide run makes at least this many."""
 
@@ -105,7 +108,8 @@ class DQN(Agent, kind="dqn"):
 
     def widened(self, spec: Spec, widening: Widening) -> Self:
         narrow, pace = self._narrow(spec, widening), _pace_for(spec)
-        haste = min(widening.haste * pace.wide_updates, widening.ratio)
+        surplus = _WIDE_UPDATES_WITH_CORE if self.has_core else pace.wide_updates
+        haste = min(widening.haste * surplus, widening.ratio)
         updates = unless_written(self.updates_per_iteration, round(narrow.updates_per_iteration * haste))
         # The rate suits the updates that follow each transition, as in a narrow run with as many.
         as_thorough = self.replace(updates_per_iteration=max(1, round(updates / widening.ratio)))

@@ -22,11 +22,8 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.networks.recurrent import Carry, Seen
 from jaxdqn.replay.storage import overwrite, take
 from jaxdqn.settings import AUTOMATIC, ByWidth, Count, Fraction, OrAuto, Positive
-from jaxdqn.spec import GRID_SIDE, Batch, Metrics, PyTree, Spec, Transition, merge_leading, where
+from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, Batch, Metrics, PyTree, Spec, Transition, merge_leading, where
 from jaxdqn.width import Widening, unless_written
-
-_USUAL_MINIBATCH, _MOST_LR_GROWTH = 64, 4
-"""Beyond so many steps in a minibatch, the rate grows with the root of their number, up to this factor."""
 
 
 class Rollout(NamedTuple):
@@ -100,22 +97,35 @@ class PQN(Agent, kind="pqn"):
 
     def widened(self, spec: Spec, widening: Widening) -> Self:
         narrow = self._narrow(spec, widening)
-        # Values move back by one trace in each iteration, so iterations must stay many. A core needs its long rollouts.
-        shorter = narrow.rollout_steps if self.has_core or widening.haste < 1.5 else -(-narrow.rollout_steps // 2)
+        shorter = -(-narrow.rollout_steps // self._shortening(spec, widening))
         if spec.num_envs * shorter % unless_written(self.minibatches, 1):
             shorter = narrow.rollout_steps
         steps = unless_written(self.rollout_steps, shorter)
-        epochs = unless_written(self.epochs, min(narrow.epochs, max(2, narrow.epochs // widening.batch_growth)))
 
-        updates = narrow.updates() * widening.haste * steps / narrow.rollout_steps
+        # A much longer run has steps to spare, so each is used half as often.
+        fewer = min(narrow.epochs, max(2, narrow.epochs // 2))
+        epochs = unless_written(self.epochs, fewer if widening.stretch >= 8 else narrow.epochs)
+
+        # In a stretched run, twice the narrow run's updates make up for some of the iterations that it lacks.
+        surplus = min(widening.batch_growth, 2)
+        updates = narrow.updates() * widening.haste * surplus * steps / narrow.rollout_steps
         dealt = self.replace(rollout_steps=steps)._shuffled(spec)
         minibatches = unless_written(self.minibatches, _divisor_near(dealt, updates / epochs))
 
-        narrow_size = max(widening.narrow_envs * narrow.rollout_steps / narrow.minibatches, _USUAL_MINIBATCH)
-        growth = spec.num_envs * steps / minibatches / narrow_size
-        lr = unless_written(self.lr, narrow.lr * min(max(math.sqrt(growth), 1), _MOST_LR_GROWTH))
+        # Minibatches grow with the stretch, and bear a higher rate. A deep CNN is less steady, and keeps its own.
+        growth = 1 if spec.image_side >= SCREEN_SIDE else min(widening.batch_growth, 3)
+        lr = unless_written(self.lr, narrow.lr * growth)
         wide = super().widened(spec, widening)
         return wide.replace(rollout_steps=steps, epochs=epochs, minibatches=minibatches, lr=lr)
+
+    def _shortening(self, spec: Spec, widening: Widening) -> int:
+        """How many times shorter a wide run's rollouts are, which keeps its iterations many.
+
+        Values move back by one trace in each iteration. Images have the shorter trace, and a core needs long rollouts.
+        """
+        if self.has_core or widening.haste < 1.5:
+            return 1
+        return 4 if spec.image_side >= GRID_SIDE and widening.haste >= 3 else 2
 
     def _shuffled(self, spec: Spec) -> int:
         """The things that minibatches are dealt: single steps, or each environment's whole rollout."""
