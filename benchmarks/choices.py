@@ -49,7 +49,7 @@ ALTERNATIVES: dict[str, AbstractContextManager] = {
     "cuDNN's convolutions": mock.patch.multiple(
         "jaxdqn.networks.kernels.gpu", conv_forward=_library_forward, conv_backward=lambda _, back, g: back(g)
     ),
-    "sorted scatters": mock.patch("jaxdqn.runtime.scatters.MOST_WRITES", 0),
+    "sorted scatters": mock.patch("jaxdqn.scatters.MOST_WRITES", 0),
     "no bundles": mock.patch("jaxdqn.agents.bundles.SMALL", 0),
     "sorted priorities": mock.patch("jaxdqn.replay.sumtree._set", lambda level, index, x: level.at[index].set(x)),
 }

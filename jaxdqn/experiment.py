@@ -16,7 +16,7 @@ from jaxdqn.analysis.results import Result, load_result
 from jaxdqn.dotted import flatten
 from jaxdqn.driver.callbacks import Callback
 from jaxdqn.driver.progress import Display
-from jaxdqn.driver.signals import exit_for
+from jaxdqn.driver.signals import Signals, exit_for
 from jaxdqn.driver.training import train
 from jaxdqn.envs.config import forget_sources
 from jaxdqn.request.request import Config, Request, make_request
@@ -76,11 +76,16 @@ def run(
     with ExitStack() as closing:
         for callback in callbacks:
             closing.callback(getattr(callback, "close", lambda: None))
-        while isinstance(ending := _train(admitted, callbacks, display), Fallback):
-            if cluster.is_leader():
-                display.warn(f"{ending.error}\nResuming from the last checkpoint: {ending.describe()}.")
+        signals = Signals()
+        while isinstance(ending := _train(admitted, callbacks, display, signals), Fallback):
             gc.collect()  # frees the failed wave's arrays
-            cluster.gather(None)  # by now the first process has written the directory, and let go of it
+            # Once all have answered, the first process has written the directory and let go of it.
+            signal = max(cluster.gather(signals.received))
+            if cluster.is_leader():
+                then = "Stopped by a signal" if signal else f"Trying again from any checkpoint: {ending.describe()}"
+                display.warn(f"{ending.error}\n{then}.")
+            if signal:
+                raise exit_for(signal)
             with cluster.together():
                 admitted = _admit(request, admitted.path, allow_code_change)
             admitted.fall_back(ending)
@@ -95,11 +100,11 @@ def _admit(request: Request, path: Path | None, allow_code_change: bool) -> Admi
     return admitted
 
 
-def _train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -> int | Fallback:
+def _train(admitted: Admitted, callbacks: Sequence[Callback], display: Display, signals: Signals) -> int | Fallback:
     """The signal that stopped training, or 0; or, if a device failed, the fallback to resume with."""
     try:
         with cluster.together():
-            return train(admitted, callbacks, display)
+            return train(admitted, callbacks, display, signals)
     except Recoverable as error:
         return error.fallback
 

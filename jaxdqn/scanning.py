@@ -1,5 +1,6 @@
 """`jaxdqn.scan`: the loop that `run` uses, for a step of your own."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,16 +8,27 @@ import jax.numpy as jnp
 
 from jaxdqn.loops import Body, blocks_for, in_blocks
 from jaxdqn.replay.storage import overwrite
+from jaxdqn.scatters import without_sorts
 from jaxdqn.spec import PyTree
+
+
+def _promoted(initial: Any, stepped: jax.ShapeDtypeStruct) -> Any:
+    """A Python number in the carry takes the type that a step gives it, as in `jax.lax.scan`."""
+    return jnp.asarray(initial, jnp.result_type(initial, stepped.dtype)) if jax.typeof(initial).weak_type else initial
 
 
 def scan(step: Body, carry: PyTree, clocks: jax.Array, platform: str | None = None) -> tuple[PyTree, PyTree]:
     """`jax.lax.scan` over `clocks` [T], with the random numbers of 32 steps drawn at once, as `run` draws them.
 
-    `platform` is what it will be compiled for: by default, JAX's default backend.
+    `platform` is what it will be compiled for: by default, JAX's default backend. To differentiate through the loop,
+    use `jax.lax.scan`.
     """
-    clocks = jnp.asarray(clocks)
-    outputs, structure = jax.tree.flatten(jax.eval_shape(step, carry, jnp.zeros((), clocks.dtype))[1])
+    platform, clocks = platform or jax.default_backend(), jnp.asarray(clocks)
+    step = step if platform == "cpu" else without_sorts(step)
+    shapes_after = functools.partial(jax.eval_shape, lambda carry: step(carry, jnp.zeros((), clocks.dtype)))
+    if any(jax.typeof(x).weak_type for x in jax.tree.leaves(carry)):
+        carry = jax.tree.map(_promoted, carry, shapes_after(carry)[0])
+    outputs, structure = jax.tree.flatten(shapes_after(carry)[1])
     # Outputs of one shape and type share a table [T, outputs, ...], which one kernel writes to.
     groups: dict[Any, list[int]] = {}
     for position, x in enumerate(outputs):
@@ -30,7 +42,7 @@ def scan(step: Body, carry: PyTree, clocks: jax.Array, platform: str | None = No
         rows = [jnp.stack([leaves[position] for position in group]) for group in groups.values()]
         return carry, [overwrite(table, row[None], index) for table, row in zip(tables, rows, strict=True)]
 
-    blocks = blocks_for(platform or jax.default_backend(), 1)
+    blocks = blocks_for(platform, 1)
     if len(clocks):
         carry, tables = in_blocks(body, jnp.int32(0), jnp.int32(len(clocks)), (carry, tables), blocks)
     for table, group in zip(tables, groups.values(), strict=True):

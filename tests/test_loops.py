@@ -76,3 +76,10 @@ def test_our_scan_gives_what_jaxs_does(clocks, platform):
 
     ours = over_seeds(functools.partial(jaxdqn.scan, platform=platform))
     chex.assert_trees_all_equal(ours, over_seeds(jax.lax.scan), strict=True)
+
+
+def test_our_scan_promotes_a_python_number_in_the_carry():
+    def step(total, clock):
+        return total + clock / 2, total
+
+    chex.assert_trees_all_equal(*(scan(step, 0, jnp.arange(40)) for scan in (jaxdqn.scan, jax.lax.scan)), strict=True)

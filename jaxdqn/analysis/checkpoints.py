@@ -23,6 +23,8 @@ from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
 from jaxdqn.trainer import TrainState
 
+_NO_FINAL = "A run saves none at its end under checkpoint.final=false."
+
 
 class Snapshot(NamedTuple):
     """A run at one moment."""
@@ -41,10 +43,14 @@ def find_checkpoint(directory: Path, manifest: Manifest, run: int, at: At) -> Ch
     for checkpoint in reversed(saved):
         if at == "last" or checkpoint.iteration * size == manifest.reached(run, int(at)):
             if catalog.is_sound(checkpoint):
+                step, end = checkpoint.iteration * size, manifest.runs[run].step or 0
+                if at == "last" and checkpoint is saved[-1] and step < end:
+                    message = f"run {run} reached step {end}, but its last checkpoint is from step {step}. {_NO_FINAL}"
+                    warnings.warn(message, stacklevel=3)
                 return checkpoint
             warnings.warn(f"{catalog.root / checkpoint.folder} is damaged, and is passed over.", stacklevel=3)
     if at == "last" or not saved:
-        raise InputError(f"run {run} has no sound checkpoint in {directory}.")
+        raise InputError(f"run {run} has no sound checkpoint in {directory}. {'' if saved else _NO_FINAL}".strip())
     steps = ", ".join(map(str, sorted({checkpoint.iteration * size for checkpoint in saved})[-20:]))
     raise InputError(f"run {run} has no sound checkpoint from step {at}. The latest are from {steps}.")
 

@@ -55,9 +55,9 @@ class Driver:
     saving: Saving
     callbacks: Sequence[Callback]
     display: Display
+    signals: Signals
     halt: Halt = Halt()
     error: BaseException | None = None  # what `halt.failed` stands for, in the process where it was raised
-    _signals: Signals = dataclasses.field(default_factory=Signals)
     _results_due: float | None = None  # when the results not yet in the manifest's file should be written
 
     def __post_init__(self) -> None:
@@ -67,21 +67,22 @@ class Driver:
         executables = Executables(itertools.chain(*rounds), self.manifest.fallbacks.cuda_graphs)
         # A callback may stop the runs at any row, and frequent checkpoints need frequent chunks.
         row_by_row = cluster.from_leader(bool(self.callbacks) or self.saving.seconds < CHUNK_SECONDS)
-        with self._signals.held(), ThreadPoolExecutor(MAX_WAVES) as pool:
+        with self.signals.held(), ThreadPoolExecutor(MAX_WAVES) as pool:
             try:
                 for placements in rounds:
                     with self._explaining_failures(placements[0]):
                         self._round([Wave(p, executables.take(p), row_by_row) for p in placements], pool)
+                    if jax.process_count() > 1:  # a failure in the next round would leave this save uncommitted
+                        self.saver.finish()
                     if any(self.halt):
                         break
                 self.saver.finish()
             finally:
-                if jax.process_count() == 1:
-                    self.saver.finish()
+                self.saver.wind_up()
                 if self.directory:
                     self.directory.finish()
         # One that came during the last save must still end the program, which may have more runs to start.
-        self.halt = self.halt._replace(signal=max(cluster.gather(self._signals.received)))
+        self.halt = self.halt._replace(signal=max(cluster.gather(self.signals.received)))
 
     @contextmanager
     def _explaining_failures(self, placement: Placement) -> Iterator[None]:
@@ -93,9 +94,11 @@ class Driver:
                 raise
             message, has_graphs = str(error).strip(), self.manifest.fallbacks.cuda_graphs
             fallback = fallbacks.fallback_for(message, placement.program.key, placement.width, has_graphs)
-            if fallback and not (any(self.halt) or self._signals.received):
+            if fallback and not (self.halt.asked or self.halt.failed):
                 raise fallbacks.Recoverable(fallback) from None
             advice = f" {TOO_LARGE}" if fallbacks.is_out_of_memory(message) else ""
+            if advice and not fallback:  # narrower waves did not help, as when another process holds the card
+                self.manifest.fallbacks.widths.pop(placement.program.key, None)
             raise RunError(f"training failed: {message}\nAny checkpoint in {self.path} is whole.{advice}") from error
 
     def _round(self, waves: list[Wave], pool: ThreadPoolExecutor) -> None:
@@ -128,8 +131,8 @@ class Driver:
 
         # A restored wave repeats its last row, which must not stop it again.
         asked = self._log(rows) and steps > 0
-        self._call(self._signals.pass_on)
-        halts = cluster.gather(Halt(asked, self.error is not None, self._signals.received))
+        self._call(self.signals.pass_on)
+        halts = cluster.gather(Halt(asked, self.error is not None, self.signals.received))
         self.halt = Halt(*map(max, zip(*halts, strict=True)))
 
         save_all = any(self.halt) or any(host.save_is_due for host in news)

@@ -1,7 +1,7 @@
 """Checkpoints in the background. Each host writes its own share, and the first commits once all have succeeded."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,12 @@ class Saver:
     def save(self, wave: Wave) -> None:
         """Returns once the arrays are off the device."""
         self.finish()
+        arrays = wave.snapshot()  # it may run out of memory, and then no save has begun
         program, folder = wave.program, f"{self._number:06}"
         self._number += 1
         layout = layout_of(program.by_name(program.carry))
         self._under_way = Checkpoint(folder=folder, iteration=wave.iteration, arrays=layout, metrics=program.tallied)
-        self._writing = self._thread.submit(self._write, folder, [run.number for run in wave.own], wave.snapshot())
+        self._writing = self._thread.submit(self._write, folder, [run.number for run in wave.own], arrays)
 
     def _write(self, folder: str, runs: list[int], arrays: dict[str, Any]) -> Status:
         if not runs:
@@ -66,3 +67,9 @@ class Saver:
     def finish(self) -> None:
         if self._under_way:
             self.settle(cluster.gather(self._writing.result()))
+
+    def wind_up(self) -> None:
+        """After a failure, several hosts are out of step and cannot commit. Each only lets its writing end."""
+        if jax.process_count() == 1:
+            self.finish()
+        wait([self._writing])

@@ -85,7 +85,7 @@ class TensorBoard:
     def __call__(self, rows: Sequence[Row]) -> None:
         for run, group in itertools.groupby(rows, lambda row: row["run"]):
             own = list(group)
-            if run not in self._files:
+            if run not in self._files or not self._files[run].path.exists():  # users clear old logs while training
                 self._files[run] = self._new_file(own[0])
             self._files[run].append(own)
 

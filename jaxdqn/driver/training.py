@@ -10,6 +10,7 @@ from jaxdqn.driver.driver import Driver
 from jaxdqn.driver.opening import Opened, opening
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver
+from jaxdqn.driver.signals import Signals
 from jaxdqn.errors import InputError
 from jaxdqn.request.request import Run
 from jaxdqn.runtime import cluster, devices, plan
@@ -67,12 +68,14 @@ def _announce(admitted: Admitted, resumed: int, display: Display) -> None:
     if not kept.cuda_graphs:
         display.say("CUDA graphs are off, since one has failed in this directory.")
     if kept.widths:
-        display.say("Waves are narrower than the estimate allows, since memory has run out in this directory.")
+        display.say(f"A device takes as few as {min(kept.widths.values())} runs at a time, since memory has run out.")
+    if kept.widths or not kept.cuda_graphs:
+        display.say(f"To try without that, delete 'fallbacks' from {admitted.path / 'manifest.json'}.")
     for note in admitted.notes:
         display.say(f"Recorded: {note}.")
 
 
-def train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -> int:
+def train(admitted: Admitted, callbacks: Sequence[Callback], display: Display, signals: Signals) -> int:
     """Returns the signal that stopped it, or 0. What a callback raised is raised here, once the runs are saved."""
     path, saving = admitted.path, admitted.base.checkpoint
     for remark in admitted.remarks:
@@ -95,7 +98,7 @@ def train(admitted: Admitted, callbacks: Sequence[Callback], display: Display) -
             display.warn(warning)
 
         saver = Saver(path, catalog, saving.keep, display.warn)
-        driver = Driver(path, admitted.manifest, directory, sources, saver, saving, callbacks, display)
+        driver = Driver(path, admitted.manifest, directory, sources, saver, saving, callbacks, display, signals)
         with display.training(_steps_left(admitted, sources)):
             driver.train(rounds)
 

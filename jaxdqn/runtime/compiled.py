@@ -17,7 +17,7 @@ from jaxdqn.gpu_support import check_compiler
 from jaxdqn.runtime.devices import Device, compiler_options
 from jaxdqn.runtime.plan import Placement
 from jaxdqn.runtime.program import Program, span_table
-from jaxdqn.runtime.scatters import without_sorts
+from jaxdqn.scatters import without_sorts
 from jaxdqn.spec import PyTree
 
 Name = Literal["start", "restart", "advance", "evaluate"]

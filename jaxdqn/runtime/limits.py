@@ -25,6 +25,12 @@ def _cgroups(controller: str) -> Iterator[Path]:
             yield from (CGROUP / controllers / folder for folder in (group, *group.parents))
 
 
+def _set_by_slurm(variable: str) -> int:
+    """Slurm sets plain numbers. A value such as "16G" is a user's request to `srun`, and no limit on this process."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
 def memory_limits() -> Iterator[int]:
     """In bytes, for all of the job's processes on this host. Some clusters enforce Slurm's limit without a cgroup."""
     for folder in _cgroups("memory"):
@@ -32,8 +38,8 @@ def memory_limits() -> Iterator[int]:
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                 yield int((folder / name).read_text())
     for variable, counter in _SLURM_MEMORY.items():
-        count = int(os.environ.get(counter, 0)) if counter else 1
-        if mebibytes := count * int(os.environ.get(variable, 0)):  # 0 stands for all of the node's memory
+        count = _set_by_slurm(counter) if counter else 1
+        if mebibytes := count * _set_by_slurm(variable):  # 0 stands for all of the node's memory
             yield mebibytes * 2**20
 
 

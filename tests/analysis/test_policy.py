@@ -2,6 +2,7 @@ import dataclasses
 import importlib
 import json
 import pickle
+import shutil
 import threading
 from pathlib import Path
 from typing import Any
@@ -132,6 +133,14 @@ def test_tensorboard_keeps_the_rows_of_runs_that_take_turns(monkeypatch):
         board([{"run": step % 2, "step": step, "loss": step}])
     board.close()
     assert [logged_losses(f"board/run-{run}") for run in (0, 1)] == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_tensorboard_goes_on_after_its_folder_is_deleted():
+    board = jaxdqn.TensorBoard("board")
+    board([{"run": 0, "step": 1, "loss": 1}])
+    shutil.rmtree("board")
+    board([{"run": 0, "step": 2, "loss": 2}])
+    assert logged_losses("board/run-0") == [2]
 
 
 def test_tensorboard_holds_no_file_or_thread_for_a_wide_wave_and_drops_repeated_rows():

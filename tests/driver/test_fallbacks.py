@@ -1,17 +1,21 @@
 """A device's failures, injected where the executor calls XLA. The messages are in the forms that users report."""
 
 import gc
+import itertools
 import os
 import signal
 import weakref
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 import jaxdqn
+from jaxdqn.driver import driver, saver
 from jaxdqn.runtime import plan
 from jaxdqn.runtime.executor import Executor
 from jaxdqn.runtime.fallbacks import fallback_for
+from jaxdqn.store.directory import Directory
 from tests.helpers import contents, stop_at, tiny
 
 GRAPH = "INTERNAL: Failed to update CUDA graph: CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE\nin module jaxdqn_advance"
@@ -98,11 +102,36 @@ def test_an_error_that_remains_is_shown_whole(message, attempts, monkeypatch):
     assert ("Lower agent.replay.capacity" in str(caught.value)) == (message == MEMORY)
 
 
-def test_a_job_that_was_told_to_stop_does_not_begin_again(monkeypatch):
-    failed = inject(monkeypatch, GRAPH, lambda *_: not os.kill(os.getpid(), signal.SIGTERM))
-    with pytest.raises(jaxdqn.RunError, match="training failed"):
+@pytest.mark.parametrize("when", ["as it fails", "as it cleans up"])
+def test_a_job_that_was_told_to_stop_does_not_begin_again(when, monkeypatch, capsys):
+    def terminate(*_):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if when == "as it cleans up":
+        monkeypatch.setattr(Directory, "finish", terminate)
+    failed = inject(monkeypatch, GRAPH, lambda *_: when == "as it cleans up" or not terminate())
+    with pytest.raises(SystemExit, match="143"):
         tiny()
-    assert len(failed) == 1
+    assert len(failed) == 1 and GRAPH in capsys.readouterr().err
+
+
+def test_narrower_waves_are_not_kept_if_they_never_helped(monkeypatch):
+    with monkeypatch.context() as card_is_taken:
+        failed = inject(card_is_taken, MEMORY, lambda *_: True, "start")
+        with pytest.raises(jaxdqn.RunError, match="Out of memory"):
+            tiny(seeds=4)
+    assert len(failed) == 2 and not tiny(seeds=4).manifest.fallbacks.widths
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_failure_in_one_wave_keeps_the_final_checkpoint_of_the_wave_before(processes, monkeypatch):
+    starts = itertools.count()
+    monkeypatch.setattr(plan, "capacity", lambda program: plan.Capacity(devices=1, width=2, in_turn=True))
+    for module in (driver, saver):
+        monkeypatch.setattr(module, "jax", SimpleNamespace(process_count=lambda: processes, process_index=lambda: 0))
+    failed = inject(monkeypatch, MEMORY, lambda *_: next(starts) == 1, "start")
+    result = tiny(seeds=4)
+    assert len(failed) == 1 and jaxdqn.load_checkpoint("out", 0).step == result.summary.step[0]
 
 
 def test_a_users_own_error_passes_through(monkeypatch):

@@ -114,6 +114,7 @@ def test_a_wave_fits_the_card_the_host_and_pinned_memory(monkeypatch):
         ("4:memory:/docker/not-mounted", {"memory/memory.limit_in_bytes": 4}, {}, 4),
         ("0::/", {}, {"SLURM_MEM_PER_NODE": "8192"}, 8),
         ("0::/", {}, {"SLURM_MEM_PER_NODE": "0"}, 128),
+        ("0::/", {}, {"SLURM_MEM_PER_NODE": "16G"}, 128),
         ("0::/", {}, {"SLURM_MEM_PER_CPU": "2048", "SLURM_CPUS_ON_NODE": "6"}, 12),
         ("0::/job", {"job/memory.max": 32}, SLURM | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"}, 8),
     ],

@@ -129,3 +129,13 @@ def test_without_a_final_checkpoint_a_stopped_run_still_resumes_and_all_else_is_
     for out in ("whole", "bare", "out"):
         tiny(out, {"steps": 2400, "checkpoint.final": out == "whole"})
     assert contents("bare") == contents("out") == contents("whole")
+
+
+def test_loading_says_when_there_is_no_checkpoint_from_the_end():
+    tiny("bare", {"checkpoint.final": False})
+    with pytest.raises(jaxdqn.InputError, match="checkpoint.final=false"):
+        jaxdqn.load_checkpoint("bare")
+    for callbacks in ([stop_at(600)], []):
+        tiny(changes={"checkpoint.final": False}, callbacks=callbacks)
+    with pytest.warns(UserWarning, match="last checkpoint is from step 600"):
+        assert jaxdqn.load_checkpoint("out").step == 600

@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdqn.runtime.scatters import MOST_WRITES, without_sorts
+import jaxdqn
+from jaxdqn.scatters import MOST_WRITES, without_sorts
 
 
 def sorted_scatters(function, *arguments):
@@ -40,3 +41,19 @@ def test_sums_and_clipped_writes_are_left_alone():
 
     added, clipped = without_sorts(write)(jnp.zeros(3), jnp.array([1, 1, 9]))
     assert (added.tolist(), clipped.tolist()) == ([0, 2, 0], [0, 7, 7])
+
+
+def test_a_function_applied_at_indexes_and_an_empty_batch_give_what_they_did():
+    negated = without_sorts(lambda x, at: x.at[at].apply(jnp.negative))(jnp.arange(1.0, 6), jnp.array([1, 3]))
+    assert negated.tolist() == [1, -2, 3, -4, 5]
+    write = without_sorts(jax.vmap(lambda x, at: x.at[at].set(1)))
+    assert write(jnp.zeros((0, 3)), jnp.zeros((0, 2), int)).shape == (0, 3)
+
+
+@pytest.mark.parametrize(("platform", "sorts"), [("cpu", 1), ("gpu", 0)])
+def test_our_scan_spares_a_gpu_the_sort_too(platform, sorts):
+    def loop(x, at):
+        return jaxdqn.scan(lambda x, clock: (x.at[at].set(clock), None), x, jnp.arange(1, 3), platform)[0]
+
+    arguments = jnp.zeros(3, int), jnp.array([0, 0, 2])
+    assert loop(*arguments).tolist() == [2, 0, 2] and sorted_scatters(loop, *arguments) == sorts

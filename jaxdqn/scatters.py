@@ -28,7 +28,7 @@ def _write_axes(indexes: Any, numbers: lax.ScatterDimensionNumbers) -> list[int]
 def _scatter_last(x: jax.Array, indexes: jax.Array, values: jax.Array, numbers: Any) -> jax.Array:
     axes = _write_axes(indexes, numbers)
     in_front = jnp.moveaxis(indexes, axes, range(len(axes)))
-    writes = in_front.reshape(-1, *in_front.shape[len(axes) :])  # [K, ..., D]
+    writes = lax.collapse(in_front[None], 0, len(axes) + 1)  # [K, ..., D]
     order = jnp.arange(len(writes)).reshape(-1, *[1] * (writes.ndim - 1))
     is_same_place = (writes[:, None] == writes).all(-1, keepdims=True)  # [K, K, ..., 1]
     is_overwritten = (is_same_place & (order[:, None] < order)).any(1)
@@ -43,6 +43,7 @@ def _without_sort(equation: Any) -> Any:
     indexes = arguments[1]
     can_compare = (
         0 < math.prod(indexes.shape[axis] for axis in _write_axes(indexes, numbers)) <= MOST_WRITES
+        and equation.params["update_jaxpr"] is None  # `.apply` is the same primitive, with a function
         and jnp.issubdtype(indexes.dtype, jnp.signedinteger)
         and equation.params["mode"] != lax.GatherScatterMode.CLIP  # where unequal indexes may mean one place
         and set(numbers.scatter_dims_to_operand_dims) <= set(numbers.inserted_window_dims)  # no windows overlap in part
