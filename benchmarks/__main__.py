@@ -19,8 +19,8 @@ from jaxdqn.errors import suggest
 def main(names: tuple[str, ...], repeats: int, peers: str | None, out: Path) -> None:
     """Measure the workloads, the curves and the time to solve CartPole, or only NAMES.
 
-    NAMES may also be: capacity, variants, overhead, workers, minatar, memory, startup, scaling, replay, environments.
-    `plan` and `gpu` are commands of their own, each with its --help.
+    NAMES may also be: capacity, variants, overhead, saving, workers, minatar, memory, startup, scaling, replay,
+    environments. `plan` and `gpu` are commands of their own, each with its --help.
     Results are added to OUT/speed.json and drawn in OUT/speed.png.
     """
     hardware = compare.hardware()

@@ -273,7 +273,16 @@ def environments(repeats: int) -> dict[str, Any]:
     }
 
 
-SECTIONS = (curves, capacity, variants, overhead, workers, minatar, memory, startup, scaling, replay, environments)
+def saving(repeats: int) -> dict[str, Any]:
+    from benchmarks.saving import measure_all
+
+    return measure_all(repeats)
+
+
+SECTIONS = (
+    *(curves, capacity, variants, overhead, saving, workers),
+    *(minatar, memory, startup, scaling, replay, environments),
+)
 
 
 def measure(name: str, repeats: int) -> dict[str, Any]:

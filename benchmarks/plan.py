@@ -90,7 +90,7 @@ def of_baseline(name: str, changes: Config, runs: int) -> dict[str, Any]:
 
 
 def _show(label: str, counts: dict[str, Any], kernels: bool) -> None:
-    cells = "".join(f"{counts[name]:12,.2f}" if name in counts else " " * 12 for name in _COLUMNS)
+    cells = "".join(f" {counts[name]:11,.2f}" if name in counts else " " * 12 for name in _COLUMNS)
     others = [f"{name} {x:.3g}" for name, x in counts.items() if name not in (*_COLUMNS, "kernels") and x]
     click.echo(f"{label:26}{cells}  {', '.join(others)}".rstrip())
     for kernel in counts["kernels"] if kernels else ():
