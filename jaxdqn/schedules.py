@@ -9,6 +9,9 @@ from jax.typing import ArrayLike
 from jaxdqn.errors import bad_value
 from jaxdqn.settings import FOLLOWS_WIDTH, Part, Percent, Positive, in_steps
 
+_ROUNDING = 1e-3
+"""A value that falls to this share of itself within an iteration is a 0 that rounding has missed."""
+
 
 class Schedule(Part):
     """A function of the environment steps taken. A bare number stands for `Constant`."""
@@ -17,13 +20,16 @@ class Schedule(Part):
         raise NotImplementedError
 
     def unless_zero(self, step: jax.Array, steps_back: int) -> jax.Array:
-        """The value at `step` or, where that is 0, the value `steps_back` steps earlier.
+        """The value at `step` or, where that has fallen to 0, the value an iteration of `steps_back` earlier.
 
         A rate that decays to 0 would otherwise waste the last iteration, which may be much of a wide run.
         """
         value = self(step)
-        earlier = jnp.minimum(step - steps_back, step * (1 - 1e-6))  # float32 loses a few steps among billions
-        return jnp.where(value == 0, self(jnp.maximum(earlier, 0)), value)
+        for iterations in (1, 2):  # the last iteration may itself begin where next to nothing is left
+            back = iterations * jnp.maximum(steps_back, step * 1e-6)  # float32 loses a few steps among billions
+            earlier = self(jnp.maximum(step - back, 0))
+            value = jnp.where(value <= _ROUNDING * earlier, earlier, value)
+        return value
 
     def resolve(self, horizon: int) -> Self:
         """Turns a duration given as a percentage into steps."""

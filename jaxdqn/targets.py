@@ -6,8 +6,9 @@ import jax
 import optax
 from pydantic import Field
 
-from jaxdqn.settings import AUTOMATIC, TRACED, ByWidth, Count, Part, multiple_of
+from jaxdqn.settings import AUTOMATIC, TRACED, ByWidth, Count, Part
 from jaxdqn.spec import PyTree, where
+from jaxdqn.width import unless_written
 
 USUAL_PERIOD = 100
 
@@ -25,7 +26,7 @@ class HardSync(Target, kind="hard"):
     """Copy the online network after this many gradient updates: 100, or fewer in a wide run with few updates."""
 
     def __call__(self, online: PyTree, target: PyTree, updates: jax.Array) -> PyTree:
-        return where(updates % multiple_of(1, self.every_updates, USUAL_PERIOD) == 0, online, target)
+        return where(updates % unless_written(self.every_updates, USUAL_PERIOD) == 0, online, target)
 
 
 class Polyak(Target, kind="polyak"):

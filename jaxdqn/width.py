@@ -80,13 +80,14 @@ class Tuned(Part):
         has_few_steps, has_few_updates = 2 * steps < self.steps_each * num_envs, 2 * updates < LEAST_UPDATES
         if num_envs <= self.num_envs or not (has_few_steps or has_few_updates):
             return None
-        enough = self.steps_for(num_envs)
+        enough, remedy = self.steps_for(num_envs), "fewer environments"
+        if 2 * steps >= enough:  # the steps are not the cause, so a written number holds the updates down
+            remedy = 'leave the agent\'s sizes and counts of updates unset, or write them as "~N" to follow the width'
         if has_few_updates:
             enough = max(enough, num_envs * math.ceil(steps / num_envs * LEAST_UPDATES / updates))
         return (
             f"steps = {steps:_} may be too few to learn from with {num_envs:,} environments: each takes "
-            f"{steps // num_envs:,} steps, and the run makes {updates:,} updates. Use steps={enough:_}, "
-            "or fewer environments."
+            f"{steps // num_envs:,} steps, and the run makes {updates:,} updates. Use steps={enough:_}, or {remedy}."
         )
 
 

@@ -26,6 +26,7 @@ from jaxdqn.spec import Leaf, Spec
 from jaxdqn.store.manifest import Manifest
 from jaxdqn.targets import HardSync
 from jaxdqn.trainer import Loop
+from jaxdqn.width import following
 from tests.helpers import ROOT, tiny, train
 
 RELEASED = json.loads((ROOT / "tests/fixtures/0.6.0/presets.json").read_text())
@@ -56,7 +57,8 @@ def test_presets_and_workloads_resolve_at_their_own_width_as_they_were_released(
 @pytest.mark.parametrize("width", [1000, 4096])
 def test_a_wider_preset_keeps_its_updates_and_its_written_numbers(path, width):
     narrow, wide = (resolved(ROOT / path, stand_in(path) | changes) for changes in ({}, {"env.num_envs": width}))
-    assert 0.8 < updates(wide) / updates(narrow) < 2.5
+    # PQN aims at twice the updates, and then rounds its minibatches to a divisor.
+    assert 0.8 < updates(wide) / updates(narrow) < (3 if wide.agent.kind == "pqn" else 2.5)
     assert wide.tuned.shortfall(width, wide.steps, updates(wide)) is None
     values, written = flatten(to_table(wide)), flatten(tomllib.loads((ROOT / path).read_text()))
     numbers = {key: x for key, x in written.items() if isinstance(x, int | float) and key in values}
@@ -90,6 +92,22 @@ def test_a_written_value_is_never_changed(agent, written):
         assert wide.steps == 10**6 and flatten(to_table(wide.agent)).items() >= changes.items()
         narrow = Trainer("CartPole-v1", agent=agent().update(changes)).resolve()
         assert updates(wide) >= 0.9 * updates(narrow) or {"updates_per_iteration", "minibatches"} & changes.keys()
+
+
+@pytest.mark.parametrize("kind", ["dqn", "pqn"])
+def test_writing_the_value_that_auto_chose_changes_nothing(kind):
+    trainer = Trainer("CartPole-v1", num_envs=4096).update({"agent": kind})
+    wide = trainer.resolve()
+    chosen = {key: value for key, value in following(wide.agent, "agent.") if not key.endswith(".steps")}
+    assert len(chosen) >= 5
+    for key, value in chosen.items():
+        assert trainer.update({key: value}).resolve() == wide, key
+
+
+@pytest.mark.parametrize("preset", ["cartpole", "cartpole-pqn", "runner"])
+def test_very_long_episodes_still_leave_an_update_in_each_iteration(preset):
+    wide = resolved(preset, {"env.num_envs": 4096, "tuned.steps_each": 100_000})
+    assert wide.steps == 4096 * 100_000 and wide.agent.updates() >= 1
 
 
 def test_relative_values_hold_up_to_the_tuned_width_and_follow_it_beyond():
@@ -141,6 +159,7 @@ def test_replay_of_screens_grows_only_to_its_limit_in_bytes():
 
 
 def test_parts_work_alone_with_nothing_resolved():
+    assert DQN(batch_size="~128").resolve(Spec((Leaf((4,), "float32"),), 2, num_envs=10), 1000).batch_size == 128
     assert len(Uniform().init(Spec((Leaf((4,), "float32"),), 2, num_envs=10)).rows) == 100_000
     assert [HardSync()(jnp.ones(()), jnp.zeros(()), jnp.int32(count)) for count in (99, 100)] == [0, 1]
 
@@ -155,9 +174,19 @@ def rates_used(agent, steps, **settings):
     return float(train(Trainer("CartPole-v1", num_envs=4, steps=steps, agent=agent))[0].agent.optimizer)
 
 
-@pytest.mark.parametrize(("steps", "lowest"), [(128, 1), (100, 1), (512, 1 / 4), (500, 1 - 384 / 500)])
+@pytest.mark.parametrize(
+    ("steps", "lowest"), [(128, 1), (100, 1), (512, 1 / 4), (500, 1 - 384 / 500), (128 * 41, 1 / 41)]
+)
 def test_no_update_of_pqn_has_a_rate_of_0(steps, lowest):
-    assert rates_used(PQN, steps) == pytest.approx(lowest)
+    assert rates_used(PQN, steps) == pytest.approx(lowest, rel=1e-4)
+
+
+@pytest.mark.parametrize("iterations", [40, 2000])
+def test_a_run_that_ends_one_step_into_its_last_iteration_learns_in_that_too(iterations):
+    wide = Trainer("CartPole-v1", num_envs=4096, steps=4096 * 16 * iterations + 1, agent=PQN(rollout_steps=16, lr=1.0))
+    wide = wide.resolve()
+    rates = wide.agent.gauges(wide.env.build().spec, 16 * np.arange(1, iterations + 2))["lr"]
+    assert rates.min() == pytest.approx(1 / iterations, rel=1e-2)
 
 
 def test_no_update_of_dqn_has_a_rate_of_0_whether_the_rate_falls_or_rises():
@@ -179,6 +208,7 @@ def test_too_short_a_wide_run_is_warned_of_with_the_steps_that_would_do(capsys):
     assert "reaches zero" in warnings({"env.num_envs": 4, "agent.lr_schedule": {"end": 0, "steps": "50%"}})
     trainer = Trainer("CartPole-v1", num_envs=4096, steps=5_000_000, agent=DQN(updates_per_iteration=1)).resolve()
     advice = trainer.tuned.shortfall(4096, trainer.steps, updates(trainer))
+    assert "unset" in advice
     enough = int(advice.partition("Use steps=")[2].partition(",")[0])
     assert 3000 <= updates(trainer.replace(steps=enough)) < 3200
 
@@ -196,6 +226,23 @@ def test_a_sweep_over_widths_gives_each_its_own_settings_again_and_from_its_conf
     Path("config.toml").write_text(tomli_w.dumps(config_table(base, manifest)))
     register(make_request("config.toml", {}), again)
     assert values(again) == values(manifest)
+
+
+@pytest.mark.parametrize(
+    ("config", "first"),
+    [
+        (Trainer("CartPole-v1"), {"agent.batch_size": 256}),
+        (Trainer("CartPole-v1", agent=PQN()), {"agent.epochs": 4}),
+        ("cartpole-pqn", {"agent.epochs": 4}),
+        ("memory-chain", {"agent.epochs": 1}),
+    ],
+)
+def test_the_config_of_a_wide_list_of_settings_describes_the_same_experiment(config, first):
+    manifest, again = Manifest(), Manifest()
+    base, _ = register(make_request(config, {"env.num_envs": 1024}, sweep=[first, {"agent.gamma": 0.9}]), manifest)
+    Path("config.toml").write_text(tomli_w.dumps(config_table(base, manifest)))
+    register(make_request("config.toml", {}), again)
+    assert [point.values for point in again.settings] == [point.values for point in manifest.settings]
 
 
 @pytest.mark.slow

@@ -81,6 +81,10 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
         older.pop("follow_width", None)  # it makes no difference to these runs
     listed = ", ".join(f"{key} = {value!r}" for key, value in older.items())
     remarks = [f"keeps {listed}, as the defaults were when it began"] if older else []
+    if "follow_width" in older:
+        remarks[0] += ". For settings that follow the width, add follow_width=true, in another directory"
+    if len(by_point) < len(request.points):
+        remarks.append(f"has {len(by_point)} of the sweep's {len(request.points)} settings, since the rest repeat them")
 
     by_run = {run: programs[manifest.runs[run.number].setting] for run in runs}
     for name in {name for program in programs.values() for name in program.learned} & set(request.keys):

@@ -12,10 +12,11 @@ from jaxdqn.request.identity import deciding, digest
 from jaxdqn.request.request import Request, Run
 from jaxdqn.request.sweep import Point, point_table
 from jaxdqn.runtime import fingerprint
-from jaxdqn.settings import AUTOMATIC, to_table
+from jaxdqn.settings import AUTOMATIC, is_relative, to_table
 from jaxdqn.store import migrations
 from jaxdqn.store.manifest import Manifest, StoredPoint, StoredRun
 from jaxdqn.store.text import label
+from jaxdqn.width import following
 
 
 class Mismatch(InputError):
@@ -117,9 +118,11 @@ class _Wanted(NamedTuple):
 def _resolve(base: Experiment, request: Request, manifest: Manifest, ignore: list[str]) -> dict[str, _Wanted]:
     """The requested points, by identity."""
     wanted: dict[str, _Wanted] = {}
+    # A point that leaves out a "~" value records it so. As a plain number, it could change other settings.
+    relative = {key: x for key, x in following(base) if key in request.keys and is_relative(x)}
     for point in request.points:
         resolved = _resolved(base, point, manifest)
-        stored = _describe(point_table(point), to_table(resolved), request.keys)
+        stored = _describe(relative | point_table(point), to_table(resolved), request.keys)
         stored.identity = digest(stored.values, ignore)
         if wanted.setdefault(stored.identity, _Wanted(resolved, stored)).settings != resolved:
             raise InputError(f"two different Python objects are both recorded as {stored.labels}. Name them.", "sweep")

@@ -4,7 +4,7 @@
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 import jax
@@ -100,10 +100,18 @@ class Agent(Part):
         defaults = self.defaults(spec, horizon)
         return self.update({name: x for name, x in defaults.items() if isinstance(getattr(self, name), str)})
 
-    def _narrow(self, spec: Spec, widening: Widening) -> Self:
-        """The agent of the narrow run that a wide one stands for."""
+    def _narrow(self, spec: Spec, widening: Widening, sizes: Sequence[str] = ()) -> Self:
+        """The agent of the narrow run that a wide one stands for.
+
+        Other settings depend on the `sizes`. One that is written as "auto" would choose it counts as "auto" for them.
+        """
+        agent = self
+        for name in sizes:
+            if isinstance(written := getattr(agent, name), int):
+                automatic = agent.replace(**{name: AUTOMATIC})
+                agent = automatic if getattr(automatic.widened(spec, widening), name) == written else agent
         narrow_spec = dataclasses.replace(spec, num_envs=widening.narrow_envs)
-        return at_tuned_width(self)._with_defaults(narrow_spec, widening.narrow_horizon)
+        return at_tuned_width(agent)._with_defaults(narrow_spec, widening.narrow_horizon)
 
     def widened(self, spec: Spec, widening: Widening) -> Self:
         """A copy with numbers for the settings that follow the width. In a wide run, it comes before `resolve`."""
@@ -116,7 +124,7 @@ class Agent(Part):
 
     def resolve(self, spec: Spec, horizon: int) -> Self:
         """Settles everything automatic, and refuses combinations that make no sense."""
-        agent = self._with_defaults(spec, horizon)
+        agent = at_tuned_width(self)._with_defaults(spec, horizon)
         agent._optimizer().check()
         with under("lr_schedule"):
             self.lr_schedule.check_range(0)
@@ -133,8 +141,8 @@ class Agent(Part):
             raise bad_value("loss", loss.kind, f"does not fit a {head.kind!r} head. Set it to 'auto'.")
         with under("explorer"):
             epsilon = Linear(end=0.02, steps=_IQN_EPSILON_STEPS) if isinstance(head, Implicit) else Linear(end=0.01)
-            explorer = self.explorer.resolve(horizon, epsilon)
-        durations = {"lr_schedule": self.lr_schedule.resolve(horizon), "resets": self.resets.resolve(horizon)}
+            explorer = agent.explorer.resolve(horizon, epsilon)
+        durations = {"lr_schedule": agent.lr_schedule.resolve(horizon), "resets": agent.resets.resolve(horizon)}
         return agent.replace(network=network, head=head, loss=loss, explorer=explorer, **durations)
 
     @property

@@ -17,7 +17,7 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.replay import Replay, Uniform
 from jaxdqn.replay.packing import words
 from jaxdqn.replay.ring import MOST_CAPACITY, USUAL_CAPACITY
-from jaxdqn.settings import AUTOMATIC, ByWidth, Count, OrAuto, Positive, multiple_of
+from jaxdqn.settings import AUTOMATIC, ByWidth, Count, OrAuto, Positive
 from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, Batch, Metrics, PyTree, Spec, Transition
 from jaxdqn.targets import USUAL_PERIOD, HardSync, Target
 from jaxdqn.width import Widening, unless_written
@@ -101,16 +101,16 @@ class DQN(Agent, kind="dqn"):
         return min(-(-wanted * min(spec.num_envs, 16) // horizon), pace.most_updates)
 
     def _with_defaults(self, spec: Spec, horizon: int) -> Self:
-        changes = {"replay.capacity": multiple_of(1, self.replay.capacity, USUAL_CAPACITY)}
+        changes = {"replay.capacity": unless_written(self.replay.capacity, USUAL_CAPACITY)}
         if isinstance(self.target, HardSync):
-            changes["target.every_updates"] = multiple_of(1, self.target.every_updates, USUAL_PERIOD)
+            changes["target.every_updates"] = unless_written(self.target.every_updates, USUAL_PERIOD)
         return super()._with_defaults(spec, horizon).update(changes)
 
     def widened(self, spec: Spec, widening: Widening) -> Self:
-        narrow, pace = self._narrow(spec, widening), _pace_for(spec)
+        narrow, pace = self._narrow(spec, widening, sizes=["batch_size"]), _pace_for(spec)
         surplus = _WIDE_UPDATES_WITH_CORE if self.has_core else pace.wide_updates
         haste = min(widening.haste * surplus, widening.ratio)
-        updates = unless_written(self.updates_per_iteration, round(narrow.updates_per_iteration * haste))
+        updates = unless_written(self.updates_per_iteration, max(1, round(narrow.updates_per_iteration * haste)))
         # The rate suits the updates that follow each transition, as in a narrow run with as many.
         as_thorough = self.replace(updates_per_iteration=max(1, round(updates / widening.ratio)))
         changes = {

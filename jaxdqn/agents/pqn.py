@@ -96,24 +96,23 @@ class PQN(Agent, kind="pqn"):
         }
 
     def widened(self, spec: Spec, widening: Widening) -> Self:
-        narrow = self._narrow(spec, widening)
+        narrow = self._narrow(spec, widening, sizes=["rollout_steps", "epochs"])
         shorter = -(-narrow.rollout_steps // self._shortening(spec, widening))
         if spec.num_envs * shorter % unless_written(self.minibatches, 1):
             shorter = narrow.rollout_steps
         steps = unless_written(self.rollout_steps, shorter)
 
-        # A much longer run has steps to spare, so each is used half as often.
+        # A much longer run has steps to spare, so it uses each half as often.
+        # It lacks iterations, and twice the narrow run's updates make up for some of those.
+        is_long = widening.stretch >= 8
         fewer = min(narrow.epochs, max(2, narrow.epochs // 2))
-        epochs = unless_written(self.epochs, fewer if widening.stretch >= 8 else narrow.epochs)
-
-        # In a stretched run, twice the narrow run's updates make up for some of the iterations that it lacks.
-        surplus = min(widening.batch_growth, 2)
-        updates = narrow.updates() * widening.haste * surplus * steps / narrow.rollout_steps
+        epochs = unless_written(self.epochs, fewer if is_long else narrow.epochs)
+        updates = narrow.updates() * widening.haste * (2 if is_long else 1) * steps / narrow.rollout_steps
         dealt = self.replace(rollout_steps=steps)._shuffled(spec)
         minibatches = unless_written(self.minibatches, _divisor_near(dealt, updates / epochs))
 
         # Minibatches grow with the stretch, and bear a higher rate. A deep CNN is less steady, and keeps its own.
-        growth = 1 if spec.image_side >= SCREEN_SIDE else min(widening.batch_growth, 3)
+        growth = 1 if spec.image_side >= SCREEN_SIDE else min(math.sqrt(widening.stretch), 3)
         lr = unless_written(self.lr, narrow.lr * growth)
         wide = super().widened(spec, widening)
         return wide.replace(rollout_steps=steps, epochs=epochs, minibatches=minibatches, lr=lr)

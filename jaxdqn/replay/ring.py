@@ -12,8 +12,9 @@ from jax import lax
 from pydantic import Field
 
 from jaxdqn.replay.storage import Located, choose_store, overwrite, take
-from jaxdqn.settings import AUTOMATIC, ByWidth, Part, multiple_of
+from jaxdqn.settings import AUTOMATIC, ByWidth, Part
 from jaxdqn.spec import Batch, Spec, Transition
+from jaxdqn.width import unless_written
 
 USUAL_CAPACITY, MOST_CAPACITY = 100_000, 2**29
 
@@ -45,7 +46,7 @@ class Replay(Part):
 
     def length(self, spec: Spec) -> int:
         """The steps kept for each environment."""
-        return -(-multiple_of(1, self.capacity, USUAL_CAPACITY) // spec.num_envs)
+        return -(-unless_written(self.capacity, USUAL_CAPACITY) // spec.num_envs)
 
     def _store(self, spec: Spec) -> Any:
         return choose_store(spec, self.length(spec))

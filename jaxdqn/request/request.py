@@ -65,6 +65,12 @@ def experiment_of(table: Mapping[str, Any]) -> Experiment:
     return experiment_class(trainer).of(settings)  # type: ignore[arg-type]
 
 
+def _table_of(trainer: Trainer) -> dict[str, Any]:
+    """`follow_width` is there only if it was set, since an older directory keeps its own unless told otherwise."""
+    table = {**vars(trainer), "trainer": type(trainer)}
+    return {key: value for key, value in table.items() if key != "follow_width" or key in trainer.given()}
+
+
 def make_request(
     config: Config,
     overrides: Mapping[str, Any],
@@ -82,7 +88,7 @@ def make_request(
 
     changes = dict(overrides)
     listed = changes.pop("seeds", table.get("seeds", 1))
-    settings = {**vars(config), "trainer": type(config)} if isinstance(config, Trainer) else table
+    settings = _table_of(config) if isinstance(config, Trainer) else table
     base = experiment_of(settings).update(changes)
     chosen = _seeds(listed if seeds is None else seeds)
     points = expand(table.get("sweep"), sweep, {*changes, *flatten(changes)})

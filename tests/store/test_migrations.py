@@ -17,6 +17,7 @@ from jaxdqn.admission.config import config_table
 from jaxdqn.admission.reconcile import former_defaults
 from jaxdqn.agents import Agent
 from jaxdqn.request.request import make_request
+from jaxdqn.settings import fields
 from jaxdqn.store import checkpoints, migrations
 from jaxdqn.store.manifest import Manifest
 from tests.helpers import RESAVED, ROOT, snapshot
@@ -149,6 +150,19 @@ def test_a_wide_run_from_before_settings_followed_the_width_keeps_its_own(name, 
     assert ask(seeds=2).summary.updates.tolist() == [expected["updates"]] * 2
     with pytest.raises(jaxdqn.InputError, match="other settings"):
         ask(overrides=expected["overrides"] | {"follow_width": True}, out=out)
+
+
+def test_a_wide_trainer_from_then_keeps_its_own_too_and_is_warned_if_it_cannot_learn(capsys):
+    expected = json.loads((FIXTURES / "0.6.0/wide/expected.json").read_text())
+    out = shutil.copytree(FIXTURES / "0.6.0/wide/run", "out")
+    preset = make_request(expected["preset"], expected["overrides"]).base
+    others = {key: x for key, x in expected["overrides"].items() if key != "env.num_envs"}
+    trainer = jaxdqn.Trainer(**{key: x for key, x in preset.given().items() if key in fields(jaxdqn.Trainer)})
+    assert jaxdqn.run(trainer, overrides=others, out=out).summary.updates[0] == expected["updates"]
+    stop = [lambda rows: True]
+    jaxdqn.run(trainer, overrides=others, sweep={"env.num_envs": [256]}, out=out, callbacks=stop)
+    said = capsys.readouterr().err
+    assert "add follow_width=true" in said and "too few to learn from with 256 environments" in said
 
 
 def test_an_older_sweep_is_written_out_without_the_settings_that_came_later():
