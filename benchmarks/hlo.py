@@ -39,7 +39,7 @@ class Module:
             elif found := _INSTRUCTION.match(line):
                 _, name, shapes, opcode, rest = found.groups()
                 operands = re.findall(r"%([\w.-]+)", rest.partition(")")[0])
-                shapes = _WORKSPACE.sub("", shapes) if opcode == "custom-call" else shapes
+                shapes = _WORKSPACE.sub("", shapes) if opcode == "custom-call" or "kind=kCustom" in rest else shapes
                 current[name] = Instruction(name, opcode, _bytes(shapes), operands, shapes, rest)
 
     def called(self, instruction: Instruction, role: str) -> list[str]:
@@ -48,6 +48,9 @@ class Module:
 
     def moved(self, instruction: Instruction, within: dict[str, Instruction]) -> int:
         """Bytes read and written, with no cache. A slice, a gather or an update in place counts for its part."""
+        if instruction.opcode == "async-start":  # it wraps one instruction, and its result repeats its operands
+            wrapped = self.computations[self.called(instruction, "calls")[0]]
+            return self.moved(list(wrapped.values())[-1], wrapped)
         if instruction.opcode != "fusion":
             return instruction.size + sum(within[name].size for name in instruction.operands)
         inner = self.computations[self.called(instruction, "calls")[0]]

@@ -11,21 +11,21 @@ import jaxdqn
 from benchmarks.compare import spread
 from jaxdqn.store import checkpoints
 
-_FULL_REPLAY: dict[str, dict[str, Any]] = {
-    "cartpole": {},
-    "minatar-dqn": {"steps": 100_000},
-    "runner": {"steps": 50_000, "agent.rollout_steps": 64},
-}
-_BYTES = 1e9
+_RUNS = {"cartpole": 128, "minatar-dqn": 24, "runner": 2}
+"""Enough for about half a GB."""
+
+_FILLING = {"steps": 100_000, "agent.rollout_steps": 64, "agent.updates_per_iteration": 1, "eval.max_steps": 20}
+"""Fills replay with few updates."""
 
 
 def _wave(preset: str) -> dict[str, np.ndarray]:
-    """A GB of arrays, [runs, ...]: one trained run, repeated. The codec's window is too short to gain from that."""
+    """The arrays [runs, ...] of different seeds, since a codec could gain from copies of one."""
+    numbers = range(_RUNS[preset])
     with tempfile.TemporaryDirectory() as out:
-        run = jaxdqn.run(preset, overrides=_FULL_REPLAY[preset] | {"eval.max_steps": 20}, out=out, quiet=True).path
-        arrays = checkpoints.read_runs(run, checkpoints.Catalog(run).survey([0])[0], {0})[0]
-    runs = max(1, round(_BYTES / sum(x.nbytes for x in arrays.values())))
-    return {name: np.repeat(x[None], runs, axis=0) for name, x in arrays.items()}
+        path = jaxdqn.run(preset, overrides=_FILLING, seeds=numbers, out=out, quiet=True).path
+        sources = checkpoints.Catalog(path).survey(numbers)
+        runs = [checkpoints.read_runs(path, sources[number], {number})[number] for number in numbers]
+    return {name: np.stack([run[name] for run in runs]) for name in runs[0]}
 
 
 def measure(preset: str, repeats: int) -> dict[str, Any]:
@@ -42,4 +42,4 @@ def measure(preset: str, repeats: int) -> dict[str, Any]:
 
 
 def measure_all(repeats: int) -> dict[str, Any]:
-    return {preset: measure(preset, repeats) for preset in _FULL_REPLAY}
+    return {preset: measure(preset, repeats) for preset in _RUNS}

@@ -9,8 +9,8 @@ from jax.extend.core import Var, jaxprs_in_params
 from jaxdqn import loops
 from jaxdqn.runtime.program import Program, RunState
 
-_WORKSPACE = 9_000_000
-"""cuBLAS's scratch space, for two products at once."""
+_WORKSPACE = 2 * 32 * 2**20
+"""cuBLAS's scratch space on an H100, for two products at once."""
 
 
 def _written(jaxpr: Any) -> Iterator[int]:

@@ -100,13 +100,18 @@ def _merged(stores: Sequence[ts.KvStore]) -> ts.KvStore:
     return merged
 
 
+def _bits(x: np.ndarray) -> np.ndarray:
+    """A view of `x` as integers, in which a NaN equals itself."""
+    return x.ravel().view(f"u{min(x.itemsize, 8)}")
+
+
 def _check_readable(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Compares every stored byte with `arrays`. It takes a few chunks at a time, so replay is not copied again."""
     with reading(folder, list(arrays)) as stored:
         chunks = ((name, index) for name, x in arrays.items() for index in _chunks(x))
         while reads := [(name, at, stored[name][at].read()) for name, at in itertools.islice(chunks, _CHUNKS_AHEAD)]:
             for name, index, read in reads:
-                if read.result().tobytes() != arrays[name][index].tobytes():
+                if not np.array_equal(_bits(read.result()), _bits(arrays[name][index])):
                     raise OSError(f"{name} reads back differently")
 
 
