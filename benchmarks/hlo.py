@@ -48,10 +48,7 @@ class Module:
 
     def moved(self, instruction: Instruction, within: dict[str, Instruction]) -> int:
         """Bytes read and written, with no cache. A slice, a gather or an update in place counts for its part."""
-        if instruction.opcode == "async-start":  # it wraps one instruction, and its result repeats its operands
-            wrapped = self.computations[self.called(instruction, "calls")[0]]
-            return self.moved(list(wrapped.values())[-1], wrapped)
-        if instruction.opcode != "fusion":
+        if instruction.opcode not in ("fusion", "fusion-start"):
             return instruction.size + sum(within[name].size for name in instruction.operands)
         inner = self.computations[self.called(instruction, "calls")[0]]
 
@@ -62,7 +59,8 @@ class Module:
         def is_result(name: str) -> bool:
             return all(user.opcode == "tuple" for user, _ in users(name))
 
-        total = instruction.size
+        # An asynchronous fusion's own result repeats its operands, so the result is read off its root.
+        total = instruction.size if instruction.opcode == "fusion" else list(inner.values())[-1].size
         for parameter in (x for x in inner.values() if x.opcode == "parameter"):
             read = 0
             for user, is_first in users(parameter.name):
