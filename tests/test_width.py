@@ -196,6 +196,7 @@ def test_no_update_of_dqn_has_a_rate_of_0_whether_the_rate_falls_or_rises():
     assert (long.agent.gauges(long.env.build().spec, 2**30 - np.arange(200))["lr"] > 0).all()
 
 
+@pytest.mark.slow
 def test_too_short_a_wide_run_is_warned_of_with_the_steps_that_would_do(capsys):
     def warnings(changes):
         stop = [lambda rows: True]

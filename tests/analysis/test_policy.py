@@ -86,6 +86,7 @@ class Wide(nn.Module):
         return self.inner(x)
 
 
+@pytest.mark.slow
 def test_an_importable_instance_reloads_by_itself(monkeypatch):
     inner = nn.Sequential([nn.LayerNorm(epsilon=0.5), jax.numpy.tanh])
     objects = {

@@ -66,6 +66,7 @@ def test_a_failed_graph_resumes_without_graphs_and_later_starts_keep_that(error,
     assert len(failed) == 1 and contents("out") == contents("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["start", "advance", "evaluate"])
 def test_a_wave_is_halved_until_it_fits_and_later_starts_keep_its_width(method, monkeypatch, capsys):
     def is_too_wide(executor, *_):
@@ -84,6 +85,7 @@ def test_a_wave_is_halved_until_it_fits_and_later_starts_keep_its_width(method, 
     assert len(failed) == 2 and contents("out") == contents("whole")
 
 
+@pytest.mark.slow
 def test_runs_under_vmap_fall_back_too(monkeypatch):
     monkeypatch.setattr(plan, "capacity", lambda program: plan.Capacity(devices=1, width=3))
     failed = inject(monkeypatch, MEMORY, lambda executor, *_: executor.compiled.width > 2, "start")
@@ -102,6 +104,7 @@ def test_an_error_that_remains_is_shown_whole(message, attempts, monkeypatch):
     assert ("Lower agent.replay.capacity" in str(caught.value)) == (message == MEMORY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["as it fails", "as it cleans up"])
 def test_a_job_that_was_told_to_stop_does_not_begin_again(when, monkeypatch, capsys):
     def terminate(*_):
@@ -115,6 +118,7 @@ def test_a_job_that_was_told_to_stop_does_not_begin_again(when, monkeypatch, cap
     assert len(failed) == 1 and GRAPH in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_narrower_waves_are_not_kept_if_they_never_helped(monkeypatch):
     with monkeypatch.context() as card_is_taken:
         failed = inject(card_is_taken, MEMORY, lambda *_: True, "start")
@@ -123,6 +127,7 @@ def test_narrower_waves_are_not_kept_if_they_never_helped(monkeypatch):
     assert len(failed) == 2 and not tiny(seeds=4).manifest.fallbacks.widths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_failure_in_one_wave_keeps_the_final_checkpoint_of_the_wave_before(processes, monkeypatch):
     starts = itertools.count()

@@ -83,6 +83,7 @@ def kill_at(step, monkeypatch, checkpoint_at):
     monkeypatch.setattr(driver.Driver, "_chunk", dying)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", ["best", "all"])
 def test_a_kill_changes_no_kept_policy(keep, monkeypatch):
     changes = EVERY | {"eval.keep": keep}
@@ -129,6 +130,7 @@ def test_the_best_of_an_abandoned_attempt_gives_way(monkeypatch):
     assert max(kept.scores().values()) == jaxdqn.load_result("out").metrics.eval_return.max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", ["online", "target"])
 def test_the_best_policys_score_owes_nothing_to_the_luck_that_chose_it(network):
     """Every episode is a toss of a coin, so the best of twenty evaluations is all luck."""

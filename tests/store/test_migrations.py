@@ -137,6 +137,7 @@ def test_the_same_command_finds_an_older_directory_and_keeps_the_defaults_that_i
         jaxdqn.run(stored / "asked.toml", overrides={"agent.reward_scale": "auto"}, out=out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wide", "wide-pqn"])
 def test_a_wide_run_from_before_settings_followed_the_width_keeps_its_own(name, capsys):
     expected = json.loads((FIXTURES / "0.6.0" / name / "expected.json").read_text())
@@ -152,6 +153,7 @@ def test_a_wide_run_from_before_settings_followed_the_width_keeps_its_own(name, 
         ask(overrides=expected["overrides"] | {"follow_width": True}, out=out)
 
 
+@pytest.mark.slow
 def test_a_wide_trainer_from_then_keeps_its_own_too_and_is_warned_if_it_cannot_learn(capsys):
     expected = json.loads((FIXTURES / "0.6.0/wide/expected.json").read_text())
     out = shutil.copytree(FIXTURES / "0.6.0/wide/run", "out")
