@@ -30,7 +30,8 @@ def examples():
 
 def shortened(*arguments):
     request = make_request(*arguments)
-    base = request.base.update({"steps": 1200, "eval": {"every_steps": "100%", "max_steps": 20, "episodes": 2}})
+    steps = max(1200, 4 * request.base.env.num_envs)
+    base = request.base.update({"steps": steps, "eval": {"every_steps": "100%", "max_steps": 20, "episodes": 2}})
     return dataclasses.replace(request, base=base, seeds=request.seeds[:2], points=request.points[:2])
 
 
