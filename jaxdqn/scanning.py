@@ -24,7 +24,7 @@ def scan(step: Body, carry: PyTree, clocks: jax.Array, platform: str | None = No
     use `jax.lax.scan`.
     """
     platform, clocks = platform or jax.default_backend(), jnp.asarray(clocks)
-    step = step if platform == "cpu" else without_sorts(step)
+    step = without_sorts(step) if platform == "gpu" else step
     shapes_after = functools.partial(jax.eval_shape, lambda carry: step(carry, jnp.zeros((), clocks.dtype)))
     if any(jax.typeof(x).weak_type for x in jax.tree.leaves(carry)):
         carry = jax.tree.map(_promoted, carry, shapes_after(carry)[0])
