@@ -41,15 +41,15 @@ ALTERNATIVES: dict[str, AbstractContextManager] = {
         "xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
     ),
     "slices as copies": _option("xla_disable_hlo_passes", "rematerialization"),
-    "no blocks": mock.patch("jaxdqn.loops.BLOCK", 1),
-    "nothing drawn ahead": mock.patch("jaxdqn.loops.MOST_AHEAD", -1),
+    "no blocks": mock.patch("jaxdqn.xla.loops.BLOCK", 1),
+    "nothing drawn ahead": mock.patch("jaxdqn.xla.loops.MOST_AHEAD", -1),
     "no barriers": mock.patch("jaxdqn.envs.device.batched.barrier", lambda tree: tree),
     "nothing narrow written out": mock.patch("jaxdqn.networks.kernels.gpu.NARROW", 0),
     "every convolution by patches": mock.patch("jaxdqn.networks.kernels.gpu.SMALL_KERNEL", 0),
     "cuDNN's convolutions": mock.patch.multiple(
         "jaxdqn.networks.kernels.gpu", conv_forward=_library_forward, conv_backward=lambda _, back, g: back(g)
     ),
-    "sorted scatters": mock.patch("jaxdqn.scatters.MOST_WRITES", 0),
+    "sorted scatters": mock.patch("jaxdqn.xla.scatters.MOST_WRITES", 0),
     "no bundles": mock.patch("jaxdqn.agents.bundles.SMALL", 0),
     "sorted priorities": mock.patch("jaxdqn.replay.sumtree._set", lambda level, index, x: level.at[index].set(x)),
 }

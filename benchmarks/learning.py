@@ -114,9 +114,9 @@ def family(out: Path) -> pd.DataFrame:
 
 
 def runner(out: Path) -> pd.DataFrame:
-    from jaxdqn.evaluation import evaluate
     from jaxdqn.networks import MLP, Scalar
     from jaxdqn.networks.qfunction import QFunction, Weights
+    from jaxdqn.training.evaluation import evaluate
 
     counts = {"runner": 3, "runner-onepool": 2, "runner-threepool": 2}
     tables = [scores(name, train(name, name, seeds, overrides={"eval.episodes": 32})) for name, seeds in counts.items()]

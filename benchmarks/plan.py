@@ -15,13 +15,13 @@ from benchmarks.compare import workloads
 from benchmarks.sides import Config, baseline_of, read_workload, scanned, workload_path
 from jaxdqn.cli import read_pairs
 from jaxdqn.errors import InputError, suggest
-from jaxdqn.gpu_support import check_compiler
 from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
 from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.devices import compiler_options
 from jaxdqn.runtime.footprint import wave_bytes
 from jaxdqn.runtime.program import Program
+from jaxdqn.xla.gpu_support import check_compiler
 
 _NEEDS_A_CARD = {"xla_gpu_enable_cub_radix_sort": False}  # it asks the card for the size of its scratch space
 _COLUMNS = ("launches", "graphs", "waits", "mb_moved", "peak_mb", "estimate_mb")

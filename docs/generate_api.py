@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from jaxdqn.naming import lookup
+from jaxdqn.objects.naming import lookup
 from jaxdqn.settings import Part
 
 PREFACE = """# API
@@ -24,7 +24,7 @@ SECTIONS = {
     "Results": "jaxdqn:load_result jaxdqn:Result jaxdqn:report jaxdqn.analysis.report:Report",
     "Policies": "jaxdqn:load_policy jaxdqn:Policy jaxdqn:score jaxdqn:play jaxdqn:export",
     "Inside a run": "jaxdqn:load_checkpoint jaxdqn:load_replay",
-    "Agents": "jaxdqn:Agent jaxdqn:DQN jaxdqn:PQN jaxdqn.agents:AgentState",
+    "Agents": "jaxdqn:Addon jaxdqn:Agent jaxdqn:DQN jaxdqn:PQN jaxdqn.agents:AgentState",
     "Losses": "jaxdqn:Loss jaxdqn.losses:Pointwise jaxdqn.losses:td_target jaxdqn.networks.nets:Nets jaxdqn.spec:Batch "
     "jaxdqn.networks:Prediction jaxdqn.networks:pick",
     "Networks": "jaxdqn.networks:Network jaxdqn:MLP jaxdqn:CNN jaxdqn.networks:Core jaxdqn.networks:Head "
@@ -34,7 +34,17 @@ SECTIONS = {
     "Errors": "jaxdqn:InputError jaxdqn:RunError",
 }
 
-INTERNAL = ("source", "answer", "as_values", "output_layers", "next_values")
+INTERNAL = (
+    "source",
+    "answer",
+    "as_values",
+    "next_values",
+    "definition",
+    "differences",
+    "modules",
+    "runs_users_code",
+    "parts",
+)
 """Methods that only the package calls."""
 
 
@@ -51,8 +61,10 @@ def prose(docstring: str) -> str:
     return re.sub(r"(?m)^(Args|Raises):\n", r"\1:\n\n", text).replace("Returns:\n   ", "Returns:")
 
 
-def members(cls: type, node: ast.ClassDef, lines: list[str]) -> Iterator[str]:
+def members(cls: type) -> Iterator[str]:
     """A part's fields are its settings, which have a page of their own."""
+    source = textwrap.dedent(inspect.getsource(cls))
+    node, lines = ast.parse(source).body[0], source.splitlines()
     for item, following in zip(node.body, [*node.body[1:], None], strict=True):
         if isinstance(item, ast.FunctionDef) and (docstring := ast.get_docstring(item)):
             is_property = any("property" in ast.unparse(decorator) for decorator in item.decorator_list)
@@ -73,7 +85,17 @@ def entry(reference: str) -> Iterator[str]:
         yield f"`{node.name}({signature(node)})`"
     yield prose(ast.get_docstring(node))
     if isinstance(node, ast.ClassDef):
-        yield "\n".join(members(thing, node, source.splitlines()))
+        yield "\n".join(line for owner in with_unlisted_bases(thing) for line in members(owner))
+
+
+def with_unlisted_bases(cls: type) -> Iterator[type]:
+    """A base that has no entry of its own is described with the first listed class that inherits from it."""
+    listed = [lookup(reference) for references in SECTIONS.values() for reference in references.split()]
+    listed_bases = [base for base in cls.__mro__[1:] if base in listed]
+    for base in cls.__mro__:
+        is_ours = base.__module__.startswith("jaxdqn.") and base is not Part
+        if is_ours and not any(issubclass(other, base) for other in listed_bases):
+            yield base
 
 
 def page() -> str:

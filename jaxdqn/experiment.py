@@ -4,28 +4,34 @@ import dataclasses
 import gc
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxdqn.admission.admit import Admitted, admit
-from jaxdqn.analysis.objects import unnamed_objects
-from jaxdqn.analysis.results import Result, load_result
-from jaxdqn.dotted import flatten
+from jaxdqn.admission.advice import announcements, warnings_for
+from jaxdqn.admission.opening import mend, opening, share_sources
+from jaxdqn.admission.origins import initial_weights
 from jaxdqn.driver.callbacks import Callback
+from jaxdqn.driver.job import Job
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.signals import Signals, exit_for
 from jaxdqn.driver.training import train
-from jaxdqn.envs.config import forget_sources
+from jaxdqn.envs.config import one_call
+from jaxdqn.identity import fingerprint
+from jaxdqn.objects.dotted import flatten
 from jaxdqn.request.request import Config, Request, make_request
 from jaxdqn.request.sweep import Sweep, point_table
-from jaxdqn.runtime import cluster, fingerprint
+from jaxdqn.runtime import cluster, plan
 from jaxdqn.runtime.fallbacks import Fallback, Recoverable
+from jaxdqn.saved.objects import unnamed_objects
+from jaxdqn.saved.results import Result, load_result
 from jaxdqn.settings import to_table
 
 
+@one_call()
 def run(
     config: Config,
     *,
@@ -67,7 +73,6 @@ def run(
     cluster.join(cluster.Launch(coordinator, num_processes, process_id))
     display = Display(quiet or not cluster.is_leader())
     with cluster.together():
-        forget_sources()
         changes = {**(overrides or {}), **({} if steps is None else {"steps": steps})}
         request = make_request(config, changes, seeds, sweep)
         path = None if out is None else Path(out).expanduser()
@@ -76,6 +81,8 @@ def run(
     with ExitStack() as closing:
         for callback in callbacks:
             closing.callback(getattr(callback, "close", lambda: None))
+        for host_code in admitted.host_code:
+            closing.callback(host_code.note_changes)
         signals = Signals()
         while isinstance(ending := _train(admitted, callbacks, display, signals), Fallback):
             gc.collect()  # frees the failed wave's arrays
@@ -104,9 +111,40 @@ def _train(admitted: Admitted, callbacks: Sequence[Callback], display: Display, 
     """The signal that stopped training, or 0; or, if a device failed, the fallback to resume with."""
     try:
         with cluster.together():
-            return train(admitted, callbacks, display, signals)
+            return _open_and_train(admitted, callbacks, display, signals)
     except Recoverable as error:
         return error.fallback
+
+
+def _open_and_train(admitted: Admitted, callbacks: Sequence[Callback], display: Display, signals: Signals) -> int:
+    path, manifest = admitted.path, admitted.manifest
+    for remark in admitted.remarks:
+        display.say(f"{path} {remark}.")
+    if not admitted.pending:
+        display.say(f"{path} is already finished.")
+        if cluster.is_leader():
+            mend(admitted, display.warn)
+        return 0
+
+    programs = {run: admitted.programs[run] for run in admitted.pending}
+    capacities = plan.capacities(list(dict.fromkeys(programs.values())), manifest.fallbacks.widths)
+    with opening(admitted, display.warn) if cluster.is_leader() else nullcontext() as opened:
+        job = Job(
+            path=path,
+            manifest=manifest,
+            programs=programs,
+            capacities=capacities,
+            sources=share_sources(opened),
+            initial_weights=initial_weights,
+            saving=admitted.base.checkpoint,
+            directory=opened.directory if opened else None,
+            catalog=opened.catalog if opened else None,
+        )
+        for line in announcements(admitted, resumed=len(job.sources)):
+            display.say(line)
+        for warning in warnings_for(admitted) if opened else ():
+            display.warn(warning)
+        return train(job, callbacks, display, signals)
 
 
 def _result(admitted: Admitted) -> Result:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxdqn.errors import under
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.schedules import Linear, Schedule
-from jaxdqn.settings import AUTO, AUTOMATIC, Auto, OrAuto, Part, settle
+from jaxdqn.settings import AUTO, AUTOMATIC, Auto, OrAuto, Part, resolve_fields, settle
 from jaxdqn.spec import Metrics
 
 
@@ -34,9 +34,6 @@ class Explorer(Part):
         """[N] actions from Q-values [N, A], in the environment's reward units, at environment step `step`."""
         raise NotImplementedError
 
-    def resolve(self, horizon: int, default_epsilon: Schedule) -> Self:
-        return self
-
     def gauges(self, step: jax.Array) -> Metrics:
         """The scheduled values, for the log and for losses."""
         return {}
@@ -49,11 +46,11 @@ class EpsilonGreedy(Explorer, kind="epsilon_greedy"):
     def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
         return epsilon_greedy(key, values, self.gauges(step)["epsilon"])
 
-    def resolve(self, horizon: int, default_epsilon: Schedule) -> Self:
+    def resolve(self, horizon: int) -> Self:
         with under("epsilon"):
-            epsilon = settle(self.epsilon, default_epsilon).resolve(horizon)
+            epsilon = settle(self.epsilon, Linear(end=0.01))
             epsilon.check_range(0, 1)
-        return self.replace(epsilon=epsilon)
+        return resolve_fields(self.replace(epsilon=epsilon), horizon)
 
     def gauges(self, step: jax.Array) -> Metrics:
         assert isinstance(self.epsilon, Schedule), "call resolve() first, or give a schedule"
@@ -74,12 +71,13 @@ class Softmax(Explorer, kind="softmax"):
             key, values.log_softmax(temperature * (values.one if self.relative is True else 1))
         )
 
-    def resolve(self, horizon: int, default_epsilon: Schedule) -> Self:
+    def resolve(self, horizon: int) -> Self:
         is_unset = isinstance(self.temperature, Auto) and not self.temperature.changes.keys() - {"steps"}
         with under("temperature"):
-            temperature = settle(self.temperature, Linear()).resolve(horizon)
+            temperature = settle(self.temperature, Linear())
             temperature.check_range(0)
-        return self.replace(temperature=temperature, relative=is_unset if self.relative == AUTOMATIC else self.relative)
+        relative = is_unset if self.relative == AUTOMATIC else self.relative
+        return resolve_fields(self.replace(temperature=temperature, relative=relative), horizon)
 
     def gauges(self, step: jax.Array) -> Metrics:
         assert isinstance(self.temperature, Schedule), "call resolve() first, or give a schedule"

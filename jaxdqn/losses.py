@@ -9,11 +9,11 @@ from pydantic import Field
 
 from jaxdqn.bootstraps import Backup
 from jaxdqn.errors import bad_value
-from jaxdqn.naming import lookup
 from jaxdqn.networks.heads import Categorical, Head, HLGauss, Implicit, Quantile, Scalar
 from jaxdqn.networks.kernels import over_actions
 from jaxdqn.networks.nets import Nets
 from jaxdqn.networks.predictions import Prediction, pick
+from jaxdqn.objects.naming import lookup
 from jaxdqn.settings import AUTOMATIC, OrAuto, Part, Positive, multiple_of
 from jaxdqn.spec import Batch, Metrics
 

@@ -16,7 +16,8 @@ from jaxdqn.errors import InputError
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.networks.recurrent import NO_ACTION, Carry, Recurrent
-from jaxdqn.spec import Leaf, PyTree, paths_of
+from jaxdqn.spec import Leaf, PyTree
+from jaxdqn.spec.trees import paths_of
 
 _SHARED = ("support", "unit", "is_rescaled")  # the fields of a `Prediction` that have no batch axis
 

@@ -1,13 +1,13 @@
 """Values that change with the number of environment steps taken."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdqn.errors import bad_value
-from jaxdqn.settings import FOLLOWS_WIDTH, Part, Percent, Positive, in_steps
+from jaxdqn.settings import FOLLOWS_WIDTH, Part, Percent, Positive
 
 _ROUNDING = 1e-3
 """A value that falls to this share of itself within an iteration is a 0 that rounding has missed."""
@@ -30,10 +30,6 @@ class Schedule(Part):
             earlier = self(jnp.maximum(step - back, 0))
             value = jnp.where(value <= _ROUNDING * earlier, earlier, value)
         return value
-
-    def resolve(self, horizon: int) -> Self:
-        """Turns a duration given as a percentage into steps."""
-        return self
 
     def check_range(self, low: float, high: float = float("inf")) -> None:
         for name in ("value", "start", "end"):
@@ -61,9 +57,6 @@ class _Decay(Schedule):
     """The final value."""
     steps: Annotated[Positive | Percent, FOLLOWS_WIDTH] = "20%"
     """The duration (linear) or time constant (exponential), in environment steps."""
-
-    def resolve(self, horizon: int) -> Self:
-        return self.replace(steps=in_steps(self.steps, horizon))
 
     def _elapsed(self, step: ArrayLike) -> jax.Array:
         return jnp.asarray(step, jnp.float32) / jnp.asarray(self.steps, jnp.float32)

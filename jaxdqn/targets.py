@@ -7,8 +7,9 @@ import optax
 from pydantic import Field
 
 from jaxdqn.settings import AUTOMATIC, TRACED, ByWidth, Count, Part
-from jaxdqn.spec import PyTree, where
-from jaxdqn.width import unless_written
+from jaxdqn.settings.width import unless_written
+from jaxdqn.spec import PyTree
+from jaxdqn.spec.trees import where
 
 USUAL_PERIOD = 100
 

@@ -1,11 +1,17 @@
 import gc
 import os
 
+import cachetools
 import jax
 import pytest
 from hypothesis import settings
 
-from jaxdqn.runtime import compiled, fingerprint
+from jaxdqn.admission import admit
+from jaxdqn.objects.dotted import flatten
+from jaxdqn.objects.naming import is_reference
+from jaxdqn.runtime.compiled import Compiled
+from jaxdqn.runtime.program import Program
+from jaxdqn.settings import to_table
 from tests.helpers import OLDER_EMITTERS, ROOT
 
 # The tests spend most of their time compiling, and each of these takes about a third off. Child processes inherit them.
@@ -35,22 +41,45 @@ def _scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-_recent = {}
+_programs, _executables = cachetools.LRUCache(12), cachetools.LRUCache(24)
+
+
+def _is_built_in(settings):
+    """Whether the settings alone decide what is traced."""
+    return not any(map(is_reference, flatten(to_table(settings)).values()))
 
 
 @pytest.fixture(autouse=True)
-def _shared_executables(request, monkeypatch):
-    """Most tests train one program, and lowering and loading it again would be half of their time."""
-    start = compiled.start_compiling
+def _shared_programs(request, monkeypatch):
+    """Most tests train the same built-in settings, and tracing and loading them again would be most of their time.
 
-    def reuse(traced, options):
-        if traced.jaxpr.effects:  # callbacks hold objects that a trace does not show
-            return start(traced, options)
-        key = fingerprint.of_program(traced.jaxpr), repr((traced.in_tree, traced.jaxpr.in_avals, options))
-        _recent[key] = _recent.pop(key, None) or start(traced, options)
-        if len(_recent) > 18:
-            del _recent[next(iter(_recent))]
-        return _recent[key]
+    Nothing with code of a test's own is shared, so the fingerprints of code play no part in this.
+    """
+    if request.node.get_closest_marker("compiles"):
+        return
+    prepare = Compiled.prepare
 
-    if not request.node.get_closest_marker("compiles"):
-        monkeypatch.setattr(compiled, "start_compiling", reuse)
+    def patches():
+        return jax.enable_x64.value, jax.lax.platform_dependent, jax.default_backend
+
+    def program(settings):
+        if not _is_built_in(settings):
+            return Program(settings)
+        key = repr(to_table(settings)), patches()
+        _programs[key] = _programs.get(key) or Program(settings)
+        return _programs[key]
+
+    def reuse(compiled, *names):
+        settings = compiled.program.settings
+        if compiled.program.source.is_outside or not _is_built_in(settings):
+            return prepare(compiled, *names)
+        layout = compiled.width, compiled.sharding, compiled.blocks, compiled.most_spans, repr(compiled.options)
+        for name in names:
+            length = (settings.steps, settings.horizon) if name == "evaluate" else None
+            key = name, compiled.program.key, length, layout, patches()
+            if key not in _executables:
+                prepare(compiled, name)
+            compiled._functions[name] = _executables[key] = _executables.get(key) or compiled._functions[name]
+
+    monkeypatch.setattr(admit, "Program", program)
+    monkeypatch.setattr(Compiled, "prepare", reuse)

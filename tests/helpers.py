@@ -11,6 +11,10 @@ import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 import jaxdqn
+from jaxdqn.admission.admit import admit
+from jaxdqn.admission.opening import opening
+from jaxdqn.envs.config import one_call
+from jaxdqn.request.request import make_request
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,6 +53,15 @@ RESAVED = {
 def tiny(out="out", changes=None, **options):
     overrides = {key: value for key, value in (TINY | (changes or {})).items() if key not in swept(options)}
     return jaxdqn.run(jaxdqn.Trainer(), overrides=overrides, out=out, **{"quiet": True} | options)
+
+
+@one_call()
+def begin(out="out", changes=None, sweep=None, seeds=None, allow_code_change=False):
+    """Admits what `tiny` would train and records its start, with nothing compiled or trained."""
+    overrides = {key: value for key, value in (TINY | (changes or {})).items() if key not in swept({"sweep": sweep})}
+    admitted = admit(make_request(jaxdqn.Trainer(), overrides, seeds, sweep), out and Path(out), allow_code_change)
+    with opening(admitted, warn=print):
+        return admitted
 
 
 def swept(options):

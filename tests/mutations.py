@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-TESTS = ["agents/test_update.py", "test_explorers.py", "test_losses.py", "test_trainer.py", "replay"]
+TESTS = ["agents/test_update.py", "test_explorers.py", "test_losses.py", "training/test_trainer.py", "replay"]
 
 
 class Mutation(NamedTuple):
@@ -33,7 +33,7 @@ MUTATIONS = {
     "target synced one update late": Mutation("targets.py", "USUAL_PERIOD) == 0", "USUAL_PERIOD) == 1"),
     "quantile weights mirrored": Mutation("losses.py", "(gaps < 0)", "(gaps > 0)"),
     "reset observation as successor": Mutation(
-        "trainer.py", "step.truncated, step.final_obs", "step.truncated, step.obs"
+        "training/loop.py", "step.truncated, step.final_obs", "step.truncated, step.obs"
     ),
     "one coin for all environments": Mutation("explorers.py", "coin < epsilon", "coin[0] < epsilon"),
 }

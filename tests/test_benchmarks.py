@@ -2,11 +2,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
 
 from benchmarks import choices, hlo
+from benchmarks import gpu as on_gpu
 from jaxdqn.runtime.devices import compiler_options
 from tests.helpers import ROOT
 
@@ -79,7 +81,19 @@ def test_the_gpu_command_runs_on_a_cpu():
     assert found["choices-prioritized"]["sorted priorities"]["low"] > 0
 
 
-@pytest.mark.slow
-def test_the_gpu_command_keeps_to_its_time():
-    found = gpu("--minutes", "0.1")
-    assert len(found) > 15 and all("unfinished" in part for name, part in found.items() if name != "hardware")
+def test_the_gpu_command_shares_out_its_time_and_stops_at_the_end_of_it(monkeypatch):
+    """On a made-up clock, with parts that each take all that they are given."""
+    given = []
+    monkeypatch.setattr(on_gpu, "time", SimpleNamespace(monotonic=lambda: sum(given)))
+    monkeypatch.setattr(on_gpu, "_run", lambda part, seconds, cache: given.append(seconds) or {})
+    on_gpu.gpu(["--minutes", "1", "--out", "."], standalone_mode=False)
+    found = json.loads(Path("gpu.json").read_text())
+    assert given == [12, 12, 12, 12, 7] and sum("unfinished" in part for part in found.values()) == len(found) - 6
+
+
+def test_a_part_that_hangs_is_ended_and_keeps_what_it_had_found(monkeypatch):
+    Path("benchmarks").mkdir()
+    Path("benchmarks/__init__.py").touch()
+    Path("benchmarks/hang.py").write_text("import time\nprint('{\"found\": 1}', flush=True)\ntime.sleep(600)")
+    monkeypatch.setattr(on_gpu.compare, "ROOT", Path.cwd())
+    assert on_gpu._run(on_gpu.Part("hang", ""), 3, "") == {"found": 1, "unfinished": "after 3 s"}

@@ -2,12 +2,14 @@
 
 import dataclasses
 import importlib
+import inspect
 import re
 import runpy
 import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -47,14 +49,18 @@ def test_an_example_runs(language, text, monkeypatch):
     text = text.replace("n_trials=6", "n_trials=1").replace("--at 20000", "--at 1200")
     path.write_text(text)
     if language == "python":
-        runpy.run_path(str(path), run_name="__main__")
+        names = runpy.run_path(str(path), run_name="__main__")
+    if "jaxdqn.scan" in text:  # a random policy balances the pole for 22 steps
+        assert names["returns"].min() > 50 and np.isfinite(names["losses"]).all()
+        assert not np.array_equal(*names["losses"])
+        return
     for command in (
         re.findall(r"\bjaxdqn (\w.*)", text) if language == "sh" else ["train example"] * (language == "toml")
     ):
         monkeypatch.setattr(sys, "argv", ["jaxdqn", *shlex.split(command, comments=True)])
         cli.main()
     statuses = [status for table in Path().rglob("summary.csv") for status in pd.read_csv(table).status]
-    assert "jaxdqn.scan" in text or set(statuses) == {"finished"}
+    assert set(statuses) == {"finished"}
 
 
 @pytest.mark.parametrize("name", ["settings", "api"])
@@ -63,7 +69,8 @@ def test_a_generated_page_is_current(name):
 
 
 def test_every_exported_name_is_on_the_api_page():
-    assert set(jaxdqn.__all__) <= set(re.findall(r"### `jaxdqn\.(\w+)`", (ROOT / "docs/api.md").read_text()))
+    exported = {name for name in jaxdqn.__all__ if not inspect.ismodule(getattr(jaxdqn, name))}
+    assert exported <= set(re.findall(r"### `jaxdqn\.(\w+)`", (ROOT / "docs/api.md").read_text()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

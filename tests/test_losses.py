@@ -44,7 +44,7 @@ def ours(loss, head, bootstrap, online, mask=None, is_rescaled=False):
         target=network({"now": TARGET, "next": TARGET_NEXT}),
         bootstrap=bootstrap,
     )
-    return loss(nets, Batch("now", ACTION, REWARD, DISCOUNT, "next", None, None)).loss
+    return loss(nets, Batch("now", ACTION, REWARD, DISCOUNT, "next", None, None, None, None)).loss
 
 
 def assert_same(found, expected):

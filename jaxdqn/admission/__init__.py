@@ -1,1 +1,1 @@
-"""Chooses the directory for a request, and reconciles the two. It may refuse, and it writes nothing."""
+"""Chooses the directory for a request, and reconciles the two. Only `opening` writes, after the last refusal."""

@@ -2,24 +2,26 @@
 
 import dataclasses
 import hashlib
+import itertools
 from pathlib import Path
 from typing import Any
 
+from jaxdqn.admission import paths
 from jaxdqn.admission.code import check_code
+from jaxdqn.admission.mismatch import Mismatch
+from jaxdqn.admission.older_defaults import given_keys, kept_by_all
 from jaxdqn.admission.origins import check_origins
-from jaxdqn.admission.reconcile import Mismatch, chosen_keys, former_defaults, kept_defaults, rebuild, register
-from jaxdqn.dotted import flatten
+from jaxdqn.admission.reconcile import rebuild, register
 from jaxdqn.errors import InputError
+from jaxdqn.identity.host_code import HostFingerprint
+from jaxdqn.identity.inventory import VARIES
+from jaxdqn.identity.tables import digest
 from jaxdqn.request.experiment import Experiment
-from jaxdqn.request.identity import digest
 from jaxdqn.request.request import Request, Run
 from jaxdqn.runtime.fallbacks import Fallback
 from jaxdqn.runtime.program import Program, signature
-from jaxdqn.settings import to_table
-from jaxdqn.store import migrations
 from jaxdqn.store.directory import peek
 from jaxdqn.store.manifest import Manifest, parse_manifest
-from jaxdqn.width import at_tuned_width
 
 
 @dataclasses.dataclass
@@ -32,6 +34,7 @@ class Admitted:
     notes: list[str]  # what the history should record of this start
     remarks: list[str]  # what to tell the user of the directory: older defaults that it keeps, or why it is new
     is_resized: bool  # whether `steps` differs from what the directory had
+    host_code: list[HostFingerprint]
 
     @property
     def pending(self) -> list[Run]:
@@ -49,8 +52,9 @@ class Admitted:
     def facts(self) -> dict[str, Any]:
         """What every host must have found."""
         keys = dict.fromkeys(program.key for program in self.programs.values())
+        host = [{name: x for name, x in found.entries.items() if x != VARIES} for found in self.host_code]
         return {
-            "code": [self.manifest.code[key].program for key in keys],
+            "code": [[self.manifest.code[key].program for key in keys], list(map(digest, host))],
             "directory": hashlib.sha256(self.found or b"").hexdigest()[:16],
         }
 
@@ -73,10 +77,11 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
     programs = {index: traced.of(settings) for index, settings in by_point.items()}
     if manifest.code and not any(manifest.settings[i].code or p.key in manifest.code for i, p in programs.items()):
         # Only new shapes were asked for, so an old one has to show whether the code is the same.
-        old, lost = rebuild(base, request, manifest.settings[0], manifest)
+        old, lost = rebuild(base, request, manifest.settings[0])
         programs |= {} if lost else {0: traced.of(old)}
-    notes = check_code(manifest, programs, allow_code_change)
-    older = kept_defaults(request, manifest) | former_defaults(base.update(request.points[0]), manifest)
+    notes, host_code = check_code(manifest, programs, allow_code_change)
+    given = given_keys(base.update(request.points[0]))
+    older = {key: value for key, value in kept_by_all(manifest.settings).items() if key not in given}
     if not any(run.settings.env.num_envs > run.settings.tuned.num_envs for run in runs):
         older.pop("follow_width", None)  # it makes no difference to these runs
     listed = ", ".join(f"{key} = {value!r}" for key, value in older.items())
@@ -91,40 +96,21 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
         raise InputError("is both a swept setting and a metric, which would share a column. Rename one.", name)
     check_origins(manifest, by_run)
     is_resized = steps_before not in (None, manifest.steps(0))
-    return Admitted(path, found, manifest, base, by_run, notes, remarks, is_resized)
-
-
-def _numbered(stem: str) -> tuple[list[Path], Path]:
-    """The directories with this stem, oldest first, and the next such name."""
-    suffixes = {path: path.name.removeprefix(stem).lstrip("-") or "1" for path in Path("runs").glob(f"{stem}*")}
-    numbers = {path: int(suffix) for path, suffix in suffixes.items() if suffix.isdecimal()}
-    used = sorted(numbers, key=numbers.__getitem__)
-    return used, Path("runs") / (f"{stem}-{numbers[used[-1]] + 1}" if used else stem)
-
-
-def _default_paths(request: Request) -> tuple[list[Path], Path]:
-    """The directories named after these settings, oldest first, and a name for a new one."""
-
-    def table(settings: Experiment) -> dict[str, Any]:
-        return flatten(to_table(settings, exact=False)) | {"swept": sorted(request.keys)}
-
-    chosen, before = chosen_keys(request.base), migrations.before_width(table(at_tuned_width(request.base)))
-    namings = [migrations.namings(table(request.base), chosen)[0], *migrations.namings(before, chosen)]
-    identities = [digest(naming, request.keys) for naming in namings]
-    (used, unused), *older = (_numbered(f"{request.name}-{identity[:8]}") for identity in identities)
-    return [*(path for paths, _ in older for path in paths), *used], unused
+    return Admitted(path, found, manifest, base, by_run, notes, remarks, is_resized, host_code)
 
 
 def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitted:
     """Without `out`, the directory is named after the settings, and numbered if their code has changed."""
     traced, remarks = _Programs(), []
     if out is None:
-        used, unused = _default_paths(request)
-        for path in used:
+        named, unused = paths.named_after(request)
+        used = []
+        for path in itertools.chain(named, (x for x in paths.from_other_releases(request) if x not in named)):
             try:
                 return _admit(request, path, traced, allow_code_change=False)
             except Mismatch:
-                continue
+                used.append(path)
+        used.sort(key=lambda path: path in named)  # oldest first
         out = used[-1] if used and allow_code_change else unused
         if used and out == unused:
             remarks.append(f"is new, since the code or a setting differs from that of {used[-1]}")

@@ -1,9 +1,10 @@
-"""Warnings about runs that are allowed, but are likely to learn less than the user expects."""
+"""What is said before training: where it runs, and which runs are likely to learn less than the user expects."""
 
 from collections.abc import Iterator
 
 from jaxdqn.admission.admit import Admitted
 from jaxdqn.admission.reconcile import stops_learning
+from jaxdqn.runtime import devices
 from jaxdqn.runtime.program import Program
 
 
@@ -21,5 +22,23 @@ def _of_program(program: Program, is_older: bool) -> Iterator[str]:
 def warnings_for(admitted: Admitted) -> list[str]:
     """Of the runs that are still to be trained, each said once."""
     programs = dict.fromkeys(admitted.programs[run] for run in admitted.pending)
-    is_older = "follow_width" in admitted.manifest.kept
+    is_older = any("follow_width" in stored.kept for stored in admitted.manifest.settings)
     return list(dict.fromkeys(warning for program in programs for warning in _of_program(program, is_older)))
+
+
+def announcements(admitted: Admitted, resumed: int) -> Iterator[str]:
+    """What to tell the user as training starts, with `resumed` runs going on from checkpoints."""
+    counts = f"{len(admitted.pending)} of {len(admitted.programs)} runs"
+    counts += f", {resumed} from checkpoints," if resumed else ""
+    yield f"Training {counts} on {devices.describe()}, in {admitted.path}"
+    if advice := devices.unused_gpu_advice():
+        yield advice
+    kept = admitted.manifest.fallbacks
+    if not kept.cuda_graphs:
+        yield "CUDA graphs are off, since one has failed in this directory."
+    if kept.widths:
+        yield f"A device takes as few as {min(kept.widths.values())} runs at a time, since memory has run out."
+    if kept.widths or not kept.cuda_graphs:
+        yield f"To try without that, delete 'fallbacks' from {admitted.path / 'manifest.json'}."
+    for note in admitted.notes:
+        yield f"Recorded: {note}."

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from jaxdqn.dotted import flatten, is_under, nest
+from jaxdqn.identity.tables import FREE_KEYS
+from jaxdqn.objects.dotted import flatten, is_under, nest
 from jaxdqn.request.experiment import Experiment
-from jaxdqn.request.identity import FREE_KEYS
 from jaxdqn.request.sweep import to_sweep
 from jaxdqn.settings import Auto, Part, to_table
+from jaxdqn.settings.width import following
 from jaxdqn.store.manifest import Manifest
-from jaxdqn.width import following
 
 _ABSENT = "<absent>"
 

@@ -1,39 +1,20 @@
 """`start_from`: which saved weights a run begins with, and whether they mean the same under its settings."""
 
 import functools
-import math
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxdqn.admission.reconcile import Mismatch
-from jaxdqn.dotted import flatten
+from jaxdqn.admission.mismatch import Mismatch
 from jaxdqn.errors import InputError, bad_value, under
-from jaxdqn.naming import is_reference
+from jaxdqn.identity import fingerprint
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
-from jaxdqn.runtime import fingerprint
 from jaxdqn.runtime.program import Program
-from jaxdqn.settings import to_table
-from jaxdqn.store import migrations, policies
+from jaxdqn.store import policies
 from jaxdqn.store.manifest import NAME, Manifest, read_manifest
 from jaxdqn.store.policy_file import SavedPolicy
-
-_HARMLESS = (
-    "init_std",
-    "init_bias",
-    "init_output",
-    "dtype",
-    "span",
-    "share",
-    "noise_sigma",
-    "act_samples",
-    "online_samples",
-    "target_samples",
-)
-"""Settings of a network, a core or a head that do not change what its weights stand for."""
-_CHANGE_ANSWERS = ("network", "dtype"), ("head", "act_samples")  # those of them that a probe would notice
 
 
 @functools.lru_cache(maxsize=1)
@@ -60,19 +41,6 @@ def origin_of(run: Run) -> SavedPolicy:
         return policies.load(directory, manifest, matches[0])
 
 
-def _meaning(agent: dict[str, Any]) -> dict[str, Any]:
-    """The names of the user's own code are left out: it may have moved, and the probe shows whether it changed."""
-    table = flatten(
-        {key: agent[key] for key in ("network", "core", "head", "ensemble", "reward_scale") if key in agent}, "agent."
-    )
-    return {k: v for k, v in table.items() if k.rpartition(".")[2] not in _HARMLESS and not is_reference(v)}
-
-
-def _differ(old: Any, new: Any) -> bool:
-    are_numbers = isinstance(old, float) and isinstance(new, float)
-    return not math.isclose(old, new, rel_tol=1e-6) if are_numbers else old != new
-
-
 def _check_fit(saved: SavedPolicy, run: Run, program: Program) -> None:
     def refuse(reason: str) -> InputError:
         return bad_value("start_from.dir", run.settings.start_from.dir, reason)
@@ -82,15 +50,13 @@ def _check_fit(saved: SavedPolicy, run: Run, program: Program) -> None:
 
     if shapes(saved.weights) != shapes(program.weights):
         raise refuse("has weights of other shapes. Use the same network, core, head, normalize_obs and observations.")
-    if saved.spec.leaves != program.loop.spec.leaves:
-        raise refuse(f"was trained on other observations: {saved.spec.leaves} there, {program.loop.spec.leaves} now.")
-    agent = to_table(run.settings.agent)
-    old, new = _meaning(migrations.with_added(saved.agent)), _meaning(agent)
-    if changed := [key for key in old if key in new and _differ(old[key], new[key])]:
-        lines = "".join(f"\n  {key}: {old[key]!r} there, {new[key]!r} now" for key in changed)
+    if difference := program.loop.spec.difference(saved.spec):
+        raise refuse(f"was trained on {difference}.")
+    model = run.settings.agent
+    if changed := model.differences(saved.agent):
+        lines = "".join(f"\n  agent.{key}: {old!r} there, {new!r} now" for key, (old, new) in changed.items())
         raise refuse(f"has weights that would stand for other values:{lines}\nSet these as they were.")
-    answers_alike = all(saved.agent[part].get(key) == agent[part].get(key) for part, key in _CHANGE_ANSWERS)
-    probe = saved.probe if answers_alike else None
+    probe = None if model.differences(saved.agent, only_in_accuracy=True) else saved.probe
     if probe and not probe.agrees_with(program.probe(run.settings, saved.weights, probe.observations)):
         raise refuse("was trained with a network or head whose code differs from this run's.")
 
@@ -108,3 +74,7 @@ def check_origins(manifest: Manifest, programs: dict[Run, Program]) -> None:
             elif stored.initial_weights != weights:
                 raise Mismatch(f"began from other weights than {origin} holds now. Use another --out (or out=).")
             stored.initial_weights = weights
+
+
+def initial_weights(run: Run) -> Weights | None:
+    return origin_of(run).weights if run.settings.start_from.dir else None

@@ -3,24 +3,22 @@
 import json
 from typing import Any, NamedTuple
 
-from jaxdqn.dotted import flatten, is_under
+from jaxdqn.admission.mismatch import Mismatch
+from jaxdqn.admission.older_defaults import given_keys, kept_by_all, note_upgrade, resolved_with
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.naming import UNNAMED
+from jaxdqn.identity import fingerprint
+from jaxdqn.identity.tables import deciding, digest
 from jaxdqn.networks import recipes
+from jaxdqn.objects.dotted import is_under
+from jaxdqn.objects.naming import UNNAMED
 from jaxdqn.request.experiment import Experiment
-from jaxdqn.request.identity import deciding, digest
 from jaxdqn.request.request import Request, Run
 from jaxdqn.request.sweep import Point, point_table
-from jaxdqn.runtime import fingerprint
 from jaxdqn.settings import AUTOMATIC, is_relative, to_table
+from jaxdqn.settings.width import following
 from jaxdqn.store import migrations
 from jaxdqn.store.manifest import Manifest, StoredPoint, StoredRun
 from jaxdqn.store.text import label
-from jaxdqn.width import following
-
-
-class Mismatch(InputError):
-    """The directory holds a different experiment."""
 
 
 def _at(table: Any, path: str) -> Any:
@@ -42,38 +40,47 @@ def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> StoredPo
     return StoredPoint(point=whole, labels=labels, values=values)
 
 
-def chosen_keys(settings: Experiment) -> set[str]:
-    """Those that the user has set."""
-    return set(flatten(to_table(settings, only_given=True)))
-
-
-def former_defaults(asked: Experiment, manifest: Manifest) -> dict[str, Any]:
-    """Those that one point of an older directory keeps. Some belong to parts that only `resolve` chooses."""
-    if not manifest.has_former_defaults:
-        return {}
-    settings = flatten(to_table(asked.resolve()))
-    settings |= {key: value for key, value in flatten(to_table(asked)).items() if not key.endswith(".kind")}
-    return migrations.former_defaults(settings, chosen_keys(asked))
-
-
-def _resolved(base: Experiment, point: Point, manifest: Manifest) -> Experiment:
-    asked = base.update(point)
-    former = former_defaults(asked, manifest)
-    return (asked.update(former) if former else asked).resolve()
-
-
-def rebuild(
-    base: Experiment, request: Request, stored: StoredPoint, manifest: Manifest
-) -> tuple[Experiment, list[str]]:
-    """A stored point under today's settings, and the keys whose Python objects are no longer at hand."""
-    point, lost = dict(_describe(stored.point, stored.values, request.keys).point), []
+def _as_asked_now(base: Experiment, request: Request, point: Point) -> tuple[Experiment, list[str]]:
+    """A stored point on top of today's `base`, and the keys whose Python objects are no longer at hand."""
+    point, lost = dict(point), []
     for key, value in list(point.items()):
         if UNNAMED in json.dumps(value):
             offered = [p[key] for p in request.points if key in p]
             same = [item for item in offered if value in (point_table({key: item})[key], to_table(item, exact=False))]
             point[key] = (same or offered)[0]
             lost += [] if same else [key]
-    return _resolved(base, point, manifest), lost
+    return base.update(point), lost
+
+
+def rebuild(base: Experiment, request: Request, stored: StoredPoint) -> tuple[Experiment, list[str]]:
+    """A stored point, resolved on top of today's `base`, and the keys whose Python objects are no longer at hand."""
+    asked, lost = _as_asked_now(base, request, _describe(stored.point, stored.values, request.keys).point)
+    return resolved_with(asked, stored.kept), lost
+
+
+def _as_given(stored: StoredPoint, request: Request) -> Point:
+    """The stored point without the swept keys that it left at their defaults."""
+    whole = _describe(stored.point, stored.values, request.keys).point
+    return {key: value for key, value in whole.items() if any(is_under(given, [key]) for given in stored.given)}
+
+
+def _upgrade(base: Experiment, request: Request, stored: StoredPoint) -> None:
+    """Brings a point that another release stored up to this one."""
+    release = fingerprint.versions()["jaxdqn"]
+    if stored.release != release:
+        asked, lost = _as_asked_now(base, request, _as_given(stored, request))
+        if not (stored.release or lost):
+            migrations.adopt_option_digests(stored.values["env"]["options"], to_table(asked.env)["options"])
+        note_upgrade(stored, asked, release)
+
+
+def _kept_by_point(request: Request, manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """The older defaults of each stored point, under each way in which a request may write that point."""
+    found = {}
+    for stored in filter(lambda stored: stored.kept, manifest.settings):
+        for point in (_describe(stored.point, stored.values, request.keys).point, _as_given(stored, request)):
+            found[digest(point)] = stored.kept
+    return found
 
 
 def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> None:
@@ -120,18 +127,21 @@ def _resolve(base: Experiment, request: Request, manifest: Manifest, ignore: lis
     wanted: dict[str, _Wanted] = {}
     # A point that leaves out a "~" value records it so. As a plain number, it could change other settings.
     relative = {key: x for key, x in following(base) if key in request.keys and is_relative(x)}
+    by_point, shared = _kept_by_point(request, manifest), kept_by_all(manifest.settings)
     for point in request.points:
-        resolved = _resolved(base, point, manifest)
+        asked, kept = base.update(point), by_point.get(digest(point_table(point)), shared) if by_point else {}
+        resolved = resolved_with(asked, kept)
         stored = _describe(relative | point_table(point), to_table(resolved), request.keys)
-        stored.identity = digest(stored.values, ignore)
+        stored.identity, stored.given, stored.kept = digest(stored.values, ignore), sorted(given_keys(asked)), kept
+        stored.release = fingerprint.versions()["jaxdqn"]
         if wanted.setdefault(stored.identity, _Wanted(resolved, stored)).settings != resolved:
             raise InputError(f"two different Python objects are both recorded as {stored.labels}. Name them.", "sweep")
     return wanted
 
 
-def _recheck(base: Experiment, request: Request, stored: StoredPoint, manifest: Manifest, ignore: list[str]) -> str:
+def _recheck(base: Experiment, request: Request, stored: StoredPoint, ignore: list[str]) -> str:
     """The identity that a stored point has under today's settings, which must be those that it was trained with."""
-    rebuilt, lost = rebuild(base, request, stored, manifest)
+    rebuilt, lost = rebuild(base, request, stored)
     _check_same(stored, rebuilt, [*ignore, *lost])
     return digest(stored.values if lost else to_table(rebuilt), ignore)
 
@@ -150,26 +160,24 @@ def _check_stored(
         # Defaults can change in code, unseen by the request. The first point would show it, or one asked for again.
         first, *others = manifest.settings
         witnesses = [first, *(stored for stored in others if new_points and repr(stored.point) in new_points)]
-        if all(w.identity in wanted or w.identity == _recheck(base, request, w, manifest, ignore) for w in witnesses):
+        if all(w.identity in wanted or w.identity == _recheck(base, request, w, ignore) for w in witnesses):
             return
     loosely = {
         digest(to_table(new.settings, exact=False), ignore): new.stored for new in wanted.values() if has_inexact
     }
-    for index, stored in enumerate(manifest.settings):
+    for stored in manifest.settings:
         identity = digest(stored.values, ignore)
         if not stored.is_exact and identity in loosely:
             exact = loosely[identity]
             values = exact.values | {"steps": stored.values["steps"]}
-            manifest.settings[index] = exact.model_copy(update={"code": stored.code, "values": values})
-            continue
-        identity = identity if identity in wanted else _recheck(base, request, stored, manifest, ignore)
+            stored.point, stored.values, stored.is_exact, identity = exact.point, values, True, exact.identity
+        identity = identity if identity in wanted else _recheck(base, request, stored, ignore)
         described = _describe(stored.point, stored.values, request.keys)
-        kept = {"code": stored.code, "is_exact": stored.is_exact, "recipes": stored.recipes, "identity": identity}
-        manifest.settings[index] = described.model_copy(update=kept)
+        stored.point, stored.labels, stored.identity = described.point, described.labels, identity
 
 
 def _recipes(settings: Experiment) -> dict[str, Any]:
-    modules = {name: getattr(getattr(settings.agent, name), "module", None) for name in ("network", "core")}
+    modules = settings.agent.modules()
     return {f"agent.{name}.module": recipe for name, module in modules.items() if (recipe := recipes.write(module))}
 
 
@@ -179,21 +187,28 @@ def _check_schedule(settings: Experiment) -> None:
         raise bad_value("steps", settings.steps, f"{reason} before the end. Raise agent.lr_schedule.steps too.")
 
 
-def kept_defaults(request: Request, manifest: Manifest) -> dict[str, Any]:
-    """The directory's older defaults, for the settings that the request leaves alone."""
-    asked = [*chosen_keys(request.base), *request.keys]
-    return {key: value for key, value in manifest.kept.items() if not is_under(key, asked)}
-
-
 def _lengths_may_differ(base: Experiment, keys: list[str]) -> bool:
     """Whether the swept `keys` decide `steps`. Such a sweep cannot be extended."""
     deciding_steps = ("env.num_envs", "tuned", "follow_width") if base.steps == AUTOMATIC else ()
     return any(is_under(key, ("steps", *deciding_steps)) or (key == "env" and deciding_steps) for key in keys)
 
 
+def was_begun_by(request: Request, manifest: Manifest) -> bool:
+    """Whether an earlier release began this directory for the same settings, judging by its first point."""
+    if set(manifest.keys) != set(request.keys):
+        return False
+    first = manifest.settings[0].model_copy(deep=True)
+    try:
+        _upgrade(request.base, request, first)
+        _recheck(request.base, request, first, ignore=["steps"] if request.base.horizon == AUTOMATIC else [])
+    except InputError:
+        return False
+    return True
+
+
 def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run]]:
     """Adds the request's new runs to `manifest`. Returns the base settings and the requested runs."""
-    base, keys = request.base.update(kept_defaults(request, manifest)), request.keys
+    base, keys = request.base, request.keys
     if missing := [key for key in manifest.keys if key not in keys]:
         raise Mismatch(f"holds a sweep over {', '.join(missing)}, which is not swept now. Use another --out (or out=).")
     ignore = [] if _lengths_may_differ(base, keys) else ["steps"]
@@ -201,6 +216,8 @@ def register(request: Request, manifest: Manifest) -> tuple[Experiment, list[Run
     if may_resize and base.horizon == "auto":
         base = base.replace(horizon=manifest.settings[0].values["horizon"])
 
+    for stored in manifest.settings:
+        _upgrade(base, request, stored)
     wanted = _resolve(base, request, manifest, ignore)
     _check_stored(base, request, manifest, wanted, ignore)
     if may_resize:

@@ -5,15 +5,9 @@ from collections.abc import Sequence
 from jaxdqn.admission.admit import Admitted
 from jaxdqn.errors import InputError
 from jaxdqn.request.request import Run
-from jaxdqn.runtime.program import TALLY, Program
-from jaxdqn.store.checkpoints import Catalog, Checkpoint, layout_of
+from jaxdqn.snapshots import changed_arrays
+from jaxdqn.store.checkpoints import Catalog, Checkpoint
 from jaxdqn.store.directory import peek
-
-
-def changed_arrays(checkpoint: Checkpoint, program: Program) -> list[str]:
-    """The tally may differ: other metrics only start their sums afresh."""
-    old, new = checkpoint.layout, layout_of(program.by_name(program.carry))
-    return sorted(name for name in (old.keys() | new.keys()) - set(TALLY) if old.get(name) != new.get(name))
 
 
 def find_sources(admitted: Admitted, catalog: Catalog, runs: Sequence[Run]) -> dict[int, Checkpoint]:

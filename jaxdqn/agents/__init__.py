@@ -2,7 +2,8 @@
 
 from jaxdqn.agents.base import Agent
 from jaxdqn.agents.dqn import DQN
+from jaxdqn.agents.hooks import Addon
 from jaxdqn.agents.pqn import PQN
 from jaxdqn.agents.state import AgentState
 
-__all__ = ["DQN", "PQN", "Agent", "AgentState"]
+__all__ = ["DQN", "PQN", "Addon", "Agent", "AgentState"]

@@ -23,12 +23,12 @@ class Bundle:
         limit = SMALL if optimizer.is_elementwise else 0
         self._shapes = {i: x.shape for i, x in enumerate(leaves) if 0 < x.size <= limit and x.dtype == jnp.float32}
 
-    def _closed(self, params: PyTree) -> PyTree:
+    def _packed(self, params: PyTree) -> PyTree:
         leaves = dict(enumerate(jax.tree.leaves(params)))
         small = jnp.concatenate([leaves.pop(i).reshape(-1) for i in self._shapes])
         return {"#small": small, "#large": leaves}
 
-    def opened(self, tied: PyTree) -> PyTree:
+    def unpacked(self, tied: PyTree) -> PyTree:
         if not self._shapes:
             return tied
         pieces = jnp.split(
@@ -41,7 +41,7 @@ class Bundle:
         return jax.tree.map(lambda x: change(x) if applies(x) else x, tree, is_leaf=applies) if self._shapes else tree
 
     def tie(self, tree: PyTree) -> PyTree:
-        return self._each(self._closed, lambda node: jax.tree.structure(node) == self._structure, tree)
+        return self._each(self._packed, lambda node: jax.tree.structure(node) == self._structure, tree)
 
     def untie(self, tree: PyTree) -> PyTree:
-        return self._each(self.opened, lambda node: isinstance(node, dict) and "#small" in node, tree)
+        return self._each(self.unpacked, lambda node: isinstance(node, dict) and "#small" in node, tree)

@@ -11,7 +11,8 @@ from jaxdqn.networks.passes import Role
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.networks.recurrent import Recurrent, Seen, Unrolled
-from jaxdqn.spec import Batch, PyTree, merge_leading
+from jaxdqn.spec import Batch, PyTree
+from jaxdqn.spec.trees import merge_leading
 
 
 def latest(is_off_path: jax.Array, time_limit: int) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxdqn.agents.histories import History, WithHistory
 from jaxdqn.losses import Loss, LossOutput
-from jaxdqn.networks.ensembles import Members, as_member, own_parts
+from jaxdqn.networks.ensembles import Members, as_member, member_heads
 from jaxdqn.networks.nets import Nets
 from jaxdqn.networks.passes import Role
 from jaxdqn.networks.predictions import Prediction
@@ -26,9 +26,12 @@ class Lesson(NamedTuple):
     gauges: Metrics
     history: History | None = None  # with a core
     masks: Any = None  # [K, B] with an ensemble: the transitions that each member learns from
+    mask_share: Any = 1.0  # the chance of each of those masks being true
+    step: Any = None  # the environment steps so far, which `Agent.study` fills in
 
     def _losses(self, loss: Loss, values: Callable[..., Prediction], online: Weights, target: Weights) -> LossOutput:
-        output = LossOutput(*loss(Nets(values, online, target, self.key, self.bootstrap, self.gauges), self.batch))
+        nets = Nets(values, online, target, self.key, self.bootstrap, self.gauges, self.step)
+        output = LossOutput(*loss(nets, self.batch))
         message = "a loss must return (loss [batch], priority [batch], metrics)"
         chex.assert_shape([output.loss, output.priority], self.batch.action.shape, custom_message=message)
         return output
@@ -44,8 +47,8 @@ class Lesson(NamedTuple):
         def of_one(own_online: PyTree, own_target: PyTree) -> LossOutput:
             return self._losses(loss, with_prior, as_member(online, own_online), as_member(target, own_target))
 
-        each = jax.vmap(of_one)(own_parts(online), own_parts(target))
-        masked = jnp.where(self.masks, each.loss, 0) / members.ensemble.share
+        each = jax.vmap(of_one)(member_heads(online), member_heads(target))
+        masked = jnp.where(self.masks, each.loss, 0) / self.mask_share
         return jax.tree.map(lambda x: x.mean(0), LossOutput(masked, jnp.abs(each.priority), each.metrics))
 
     def objective(

@@ -13,7 +13,8 @@ import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxdqn.errors import InputError, bad_value, suggest, under
-from jaxdqn.naming import lookup
+from jaxdqn.networks.kernels import sum_of_squares
+from jaxdqn.objects.naming import lookup
 from jaxdqn.spec import PyTree
 
 
@@ -106,6 +107,12 @@ class Optimizer:
             raise
         except (TypeError, ValueError) as error:
             raise bad_value("optimizer_options", self.options, f"do not fit the optimiser: {error}.") from error
+
+
+def clipped(grads: PyTree, max_norm: Any) -> tuple[PyTree, jax.Array]:
+    """`grads`, scaled down to a global norm of `max_norm` unless that is None, and their norm before."""
+    norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
+    return grads if max_norm is None else optax.tree.scale(max_norm / jnp.maximum(norm, max_norm), grads), norm
 
 
 def _step(optimizer: optax.GradientTransformation, grads: PyTree, state: optax.OptState, params: PyTree) -> Any:

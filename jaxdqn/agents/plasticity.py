@@ -7,26 +7,30 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdqn.settings import Fraction, Part, Percent, Steps, in_steps
-from jaxdqn.spec import PyTree
+from jaxdqn.agents.hooks import Hooks
+from jaxdqn.agents.metrics import name_is_taken
+from jaxdqn.agents.state import AgentState
+from jaxdqn.settings import Duration, Fraction
+from jaxdqn.spec import Metrics, PyTree
 
 
-class Resets(Part):
-    every_steps: Steps | Percent | None = None
+class Resets(Hooks):
+    stream = 2**31 + 2
+
+    every_steps: Duration | None = None
     """Mix fresh weights into both networks, and restart the optimiser, this often (Ash and Adams 2020)."""
-    until_steps: Steps | Percent = "85%"
+    until_steps: Duration = "85%"
     """The last step at which that may happen, so that there is time to learn again."""
     keep: Fraction = 0.8
     """The share of the network's and the core's weights that stays."""
     keep_head: Fraction = 0.0
     """The same for the head."""
 
+    def is_on(self) -> bool:
+        return self.every_steps is not None
+
     def resolve(self, horizon: int) -> Self:
-        if self.every_steps is None:
-            return self
-        return self.replace(
-            every_steps=in_steps(self.every_steps, horizon), until_steps=in_steps(self.until_steps, horizon)
-        )
+        return self if self.every_steps is None else super().resolve(horizon)
 
     def is_due(self, iterations: jax.Array, steps_each: int) -> jax.Array:
         """After so many `iterations`. The period is rounded to whole ones."""
@@ -35,12 +39,31 @@ class Resets(Part):
         return (iterations > 0) & (iterations % min(period, 2**31 - 1) == 0) & (iterations <= min(last, 2**31 - 1))
 
     def mixed(self, params: PyTree, fresh: PyTree) -> PyTree:
-        """Shrinks and perturbs."""
-        shares = {name: self.keep_head if name == "head" else self.keep for name in params}
-        return {name: optax.incremental_update(params[name], fresh[name], share) for name, share in shares.items()}
+        """Shrinks `params` towards the network's `fresh` ones. Other parts' parameters stay as they are."""
+        shares = {name: self.keep_head if name == "head" else self.keep for name in fresh}
+        return params | {name: optax.incremental_update(params[name], fresh[name], x) for name, x in shares.items()}
+
+    def prepare(self, key: jax.Array, state: AgentState) -> tuple[PyTree, AgentState]:
+        agent = self.agent
+
+        def reset(params: PyTree, target: PyTree, _: optax.OptState) -> tuple[PyTree, PyTree, optax.OptState]:
+            fresh = agent.q_function(self.spec).init(key).params
+            params = self.mixed(params, fresh)
+            return params, target and self.mixed(target, fresh), agent.built_optimizer.init(params)
+
+        is_due = self.is_due(self.tick // agent.rollout_steps - 1, self.spec.num_envs * agent.rollout_steps)
+        learned = state.online.params, state.target, state.optimizer
+        params, target, optimizer = jax.lax.cond(is_due, reset, lambda *same: same, *learned)
+        return (), state._replace(online=state.online._replace(params=params), target=target, optimizer=optimizer)
 
 
 def dormant_share(layers: Sequence[jax.Array], threshold: Any) -> jax.Array:
     """Of the units of `layers` [..., units], those whose mean size is at most `threshold` times their layer's."""
     sizes = [jnp.abs(x).reshape(-1, x.shape[-1]).mean(0, dtype=jnp.float32) for x in layers]
     return jnp.concatenate([size <= threshold * size.mean() for size in sizes]).mean(dtype=jnp.float32)
+
+
+def with_dormant_share(metrics: Metrics, layers: Sequence[jax.Array], threshold: Any) -> Metrics:
+    if "dormant" in metrics:
+        raise name_is_taken("dormant")
+    return metrics | {"dormant": dormant_share(layers, threshold)}

@@ -15,7 +15,8 @@ from jaxdqn.networks.recurrent import NO_ACTION, Carry, Seen
 from jaxdqn.replay import Replay, ReplayState
 from jaxdqn.replay.storage import overwrite, take
 from jaxdqn.settings import Fraction, Part
-from jaxdqn.spec import Batch, Spec, merge_leading
+from jaxdqn.spec import Batch, Spec
+from jaxdqn.spec.trees import merge_leading
 
 
 class _Drawn(NamedTuple):

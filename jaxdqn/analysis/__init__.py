@@ -1,1 +1,1 @@
-"""From run directories to tables, figures, scores and GIFs."""
+"""Reports: from run directories and other people's scores to tables and figures."""

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from jaxdqn.analysis.results import Result
-from jaxdqn.dotted import flatten, is_under
 from jaxdqn.errors import InputError, suggest
-from jaxdqn.naming import UNNAMED
+from jaxdqn.objects.dotted import flatten, is_under
+from jaxdqn.objects.naming import UNNAMED
+from jaxdqn.saved.results import Result
 from jaxdqn.store.manifest import StoredPoint
 from jaxdqn.store.text import label, setting_names, shortened
 

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from jaxdqn.analysis.comparison import Entry
-from jaxdqn.analysis.matching import ENV_TITLES, matching
-from jaxdqn.analysis.sheets import Cell, File, Line, Sheet, plain, read_sheet
+from jaxdqn.analysis.matching import ENV_TITLES, matching, names_a_game, warn_of_near_misses
 from jaxdqn.errors import suggest
+from jaxdqn.store.sheets import Cell, File, Line, Sheet, plain, read_sheet
 from jaxdqn.store.text import printable
 
 _KEYS = {
@@ -25,7 +25,8 @@ _KEYS = {
 _SCORE = ("score", "return", "evalreturn", "finalreturn", "episodereturn", "episodicreturn")
 _LONE_SCORE = ("reward", "mean", "iqm", "value", "result")  # beside other columns, these could be a summary of them
 _REMARK = re.compile(r"|std(dev|err)?|sd|sem?|ci\d*|err(or)?|notes?|comments?|source|n|seeds")
-_SUMMARY = re.compile(r"mean|average|avg|median|iqm|std|sd|total|all|min|max")
+_SUMMARY = re.compile(r"(grand|sub)?(mean|average|avg|median|iqm|std|sd|total|sum|all|overall|min|max)s?")
+_STATISTIC = re.compile(r".*[ _(-](std|stddev|stderr|sd|sem|se|ci\d*|err|error)\)?", re.IGNORECASE)  # as "DQN std"
 
 _MOST_POINTS = 200  # of a curve
 
@@ -79,6 +80,17 @@ def _named_lines(sheet: Sheet, keys: dict[str, int]) -> Iterator[tuple[Line, dic
 def _spelling(agent: str) -> str:
     """The same for a name typed in another case, or with a full stop. Other marks count, as in DQN+."""
     return unicodedata.normalize("NFKC", agent).casefold().rstrip(".")
+
+
+def _check_agent(sheet: Sheet, layout: _Layout, rows: pd.DataFrame, envs: Sequence[str]) -> None:
+    """Refuses an agent whose name suggests that its `rows` are something else."""
+    agent, line = rows.agent.iloc[0], rows.cell.iloc[0].line
+    is_in_table = "agent" in layout.keys or any("agent" in keys for keys in layout.scores.values())
+    if is_in_table and (_SUMMARY.fullmatch(plain(agent)) or _STATISTIC.fullmatch(agent)):
+        reason = f"{agent!r} may sum up other scores, and not be an agent. Delete it, or give it another name."
+        raise sheet.refusal(reason, line if "agent" in layout.keys else None)
+    if is_in_table and "env" not in layout.keys and names_a_game(agent, envs):
+        raise sheet.refusal(f"{agent!r} is an environment, where an agent is expected. Call its column env.", line)
 
 
 def _check_pool(sheet: Sheet, layout: _Layout, rows: pd.DataFrame) -> None:
@@ -137,6 +149,8 @@ def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
             raise sheet.refusal(reason)
         warnings.warn(printable(f"{file} {reason}"), stacklevel=4)
 
+    warn_of_near_misses(envs, spare, file)
+
     records = [record._replace(env=env) for record in records for env in meant.get(record.env, ())]
     table = pd.DataFrame(records, columns=["env", "agent", "seed", "cell"])
     table["agent"] = table.agent.groupby(table.agent.map(_spelling)).transform("first")
@@ -146,6 +160,7 @@ def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
     table["step"] = sheet.counts(Cell(x.line, layout.keys["step"]) for x in table.cell) if has_steps else np.nan
     entries = []
     for (env, agent), rows in table.groupby(["env", "agent"], sort=False):
+        _check_agent(sheet, layout, rows, envs)
         _check_pool(sheet, layout, rows)
         entries.append(_entry(env, agent, rows))
     return entries

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdqn.analysis.matching import ENV_TITLES, matching
-from jaxdqn.analysis.sheets import Cell, File, Sheet, plain, read_sheet
+from jaxdqn.analysis.matching import ENV_TITLES, matching, warn_of_near_misses
 from jaxdqn.analysis.summaries import Scales
 from jaxdqn.errors import InputError, bad_value, suggest
+from jaxdqn.store.sheets import Cell, File, Sheet, plain, read_sheet
 
 _LOW = ("low", "random", "min", "worst")
 _HIGH = ("high", "human", "max", "best", "optimal", "expert", "reference")
@@ -49,11 +49,13 @@ def read_reference(reference: File | Scales, envs: Sequence[str]) -> Scales:
         source, rows = "the reference", dict(reference)
     else:
         source, rows = str(reference), _rows(read_sheet(Path(reference).expanduser()), envs)
-    scales = {env: rows[name] for name, meant in matching(envs, rows, source).items() for env in meant}
+    wanted = matching(envs, rows, source)
+    scales = {env: rows[name] for name, meant in wanted.items() for env in meant}
     for env in envs:
         if env not in scales:
             raise InputError(f"{source} has no row for {env!r}. {suggest(env, list(rows)[:200])}")
         pair = scales[env]
         if np.shape(pair) != (2,) or not all(map(math.isfinite, pair)) or pair[0] >= pair[1]:
             raise bad_value(f"{source}: {env}", pair, "expected a low return, and a higher one.")
+    warn_of_near_misses(envs, (name for name in rows if name not in wanted), source)
     return scales

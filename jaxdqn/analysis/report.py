@@ -15,13 +15,13 @@ from matplotlib.figure import Figure
 from jaxdqn.analysis import plots, summaries
 from jaxdqn.analysis.arranging import Labels, arranged, envs_of, settings_of
 from jaxdqn.analysis.comparison import Entry, entries_of, groups_of
-from jaxdqn.analysis.destinations import destination
 from jaxdqn.analysis.peers import read_peers
 from jaxdqn.analysis.reference import read_reference
-from jaxdqn.analysis.results import Result, load_result
-from jaxdqn.analysis.sheets import File
 from jaxdqn.analysis.typesetting import write_table
 from jaxdqn.errors import InputError, bad_value
+from jaxdqn.saved.destinations import destination
+from jaxdqn.saved.results import Result, load_result
+from jaxdqn.store.sheets import File
 
 _INCHES = 1, 100
 

@@ -1,5 +1,6 @@
 """Statistics over seeds, after Agarwal et al. 2021. Intervals are 95% percentile bootstraps, and repeatable."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,13 +26,19 @@ def _bootstrap(statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarra
     value = statistic(*samples)
     if min(sample.shape[-1] for sample in samples) < 2:
         return Estimate(value, value * np.nan, value * np.nan)
-    rng, found = np.random.default_rng(0), []
-    with np.errstate(all="ignore"):
-        for done in range(0, resamples, _BATCH):
-            count = min(_BATCH, resamples - done)
-            drawn = [x[..., rng.integers(0, x.shape[-1], (count, x.shape[-1]))] for x in samples]
-            found.append(statistic(*drawn))
-        return Estimate(value, *np.percentile(np.concatenate(found, axis=-1), [2.5, 97.5], axis=-1))
+    import scipy.stats  # it takes half a second, which `jaxdqn train` need not pay for one seed
+
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # equal scores are no fault
+        found = scipy.stats.bootstrap(
+            samples,
+            lambda *drawn, axis: statistic(*drawn),
+            n_resamples=resamples,
+            batch=_BATCH,
+            axis=-1,
+            method="percentile",
+            rng=np.random.default_rng(0),
+        )
+    return Estimate(value, *found.confidence_interval)
 
 
 def pooled_iqm(strata: Sequence[np.ndarray], resamples: int = 2000) -> Estimate:
@@ -69,7 +76,7 @@ def profile(strata: Sequence[np.ndarray], thresholds: np.ndarray) -> Estimate:
 
 def probability_of_improvement(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Estimate:
     """The chance that a run of `first` beats one of `second`, ties counting half, averaged over environments."""
-    import scipy.stats  # it takes a second, which `jaxdqn train` would otherwise pay for its table
+    import scipy.stats
 
     def beats(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         m, n = a.shape[-1], b.shape[-1]

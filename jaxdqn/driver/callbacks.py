@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdqn.dotted import flatten
+from jaxdqn.objects.dotted import flatten
 from jaxdqn.store.journal import SINCE, Row
 from jaxdqn.store.manifest import Manifest, StoredPoint
 from jaxdqn.store.text import setting_names

@@ -3,30 +3,29 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxdqn.driver.callbacks import Callback, LoggedRow, group_names, is_true
-from jaxdqn.driver.policies import keep_evaluated, save_policy, score_best
+from jaxdqn.driver.job import Job
+from jaxdqn.driver.policies import keep_evaluated, score_best
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver, Status
 from jaxdqn.driver.signals import Signals
 from jaxdqn.driver.wave import CHUNK_SECONDS, Chunk, Wave
 from jaxdqn.envs.base import user_calls
+from jaxdqn.envs.config import one_call
 from jaxdqn.errors import RunError
-from jaxdqn.request.experiment import Saving
 from jaxdqn.runtime import cluster, fallbacks
 from jaxdqn.runtime.compiled import Executables
 from jaxdqn.runtime.plan import MAX_WAVES, TOO_LARGE, Placement
-from jaxdqn.store.checkpoints import Checkpoint
-from jaxdqn.store.directory import Directory
+from jaxdqn.snapshots import save_policy
 from jaxdqn.store.journal import Row
-from jaxdqn.store.manifest import Manifest, Outcome
+from jaxdqn.store.manifest import Outcome
 
 
 class _News(NamedTuple):
@@ -47,12 +46,8 @@ class Halt(NamedTuple):
 
 @dataclasses.dataclass
 class Driver:
-    path: Path
-    manifest: Manifest
-    directory: Directory | None  # only the first process writes the tables
-    sources: Mapping[int, Checkpoint]  # of the runs that go on from one
+    job: Job
     saver: Saver
-    saving: Saving
     callbacks: Sequence[Callback]
     display: Display
     signals: Signals
@@ -61,12 +56,12 @@ class Driver:
     _results_due: float | None = None  # when the results not yet in the manifest's file should be written
 
     def __post_init__(self) -> None:
-        self._groups = group_names(self.manifest.settings)
+        self._groups = group_names(self.job.manifest.settings)
 
     def train(self, rounds: list[list[Placement]]) -> None:
-        executables = Executables(itertools.chain(*rounds), self.manifest.fallbacks.cuda_graphs)
+        executables = Executables(itertools.chain(*rounds), self.job.manifest.fallbacks.cuda_graphs)
         # A callback may stop the runs at any row, and frequent checkpoints need frequent chunks.
-        row_by_row = cluster.from_leader(bool(self.callbacks) or self.saving.seconds < CHUNK_SECONDS)
+        row_by_row = cluster.from_leader(bool(self.callbacks) or self.job.saving.seconds < CHUNK_SECONDS)
         with self.signals.held(), ThreadPoolExecutor(MAX_WAVES) as pool:
             try:
                 for placements in rounds:
@@ -79,8 +74,8 @@ class Driver:
                 self.saver.finish()
             finally:
                 self.saver.wind_up()
-                if self.directory:
-                    self.directory.finish()
+                if self.job.directory:
+                    self.job.directory.finish()
         # One that came during the last save must still end the program, which may have more runs to start.
         self.halt = self.halt._replace(signal=max(cluster.gather(self.signals.received)))
 
@@ -92,24 +87,26 @@ class Driver:
         except Exception as error:
             if not fallbacks.is_from_xla(error):
                 raise
-            message, has_graphs = str(error).strip(), self.manifest.fallbacks.cuda_graphs
+            message, has_graphs = str(error).strip(), self.job.manifest.fallbacks.cuda_graphs
             fallback = fallbacks.fallback_for(message, placement.program.key, placement.width, has_graphs)
             if fallback and not (self.halt.asked or self.halt.failed):
                 raise fallbacks.Recoverable(fallback) from None
             advice = f" {TOO_LARGE}" if fallbacks.is_out_of_memory(message) else ""
             if advice and not fallback:  # narrower waves did not help, as when another process holds the card
-                self.manifest.fallbacks.widths.pop(placement.program.key, None)
-            raise RunError(f"training failed: {message}\nAny checkpoint in {self.path} is whole.{advice}") from error
+                self.job.manifest.fallbacks.widths.pop(placement.program.key, None)
+            raise RunError(
+                f"training failed: {message}\nAny checkpoint in {self.job.path} is whole.{advice}"
+            ) from error
 
     def _round(self, waves: list[Wave], pool: ThreadPoolExecutor) -> None:
         with ExitStack() as stack:
             for wave in waves:
                 stack.callback(wave.close)
-                wave.begin(self.path, self.sources)
+                wave.begin(self.job)
             self.display.start_clock()
             saved_at = time.monotonic()
             while waves and not any(self.halt):
-                if self._chunk(waves, pool, save_is_due=time.monotonic() - saved_at >= self.saving.seconds):
+                if self._chunk(waves, pool, save_is_due=time.monotonic() - saved_at >= self.job.saving.seconds):
                     saved_at = time.monotonic()
                 waves = [wave for wave in waves if not wave.is_done]
 
@@ -119,7 +116,7 @@ class Driver:
         chunks = [waves[0].advance()] if len(waves) == 1 else list(pool.map(Wave.advance, waves))
         steps = sum(wave.step * len(wave.runs) for wave in waves) - before
         for wave in waves:
-            keep_evaluated(self.path, wave)
+            keep_evaluated(self.job.path, wave)
 
         news = [_News(*host) for host in cluster.gather(_News(chunks, save_is_due, self.saver.status()))]
         self.saver.settle([host.saving for host in news])
@@ -139,33 +136,33 @@ class Driver:
         for wave in waves:
             if save_all or wave.is_done:
                 self._save(wave)
-        if self.directory and self._results_due and time.monotonic() > self._results_due:
+        if self.job.directory and self._results_due and time.monotonic() > self._results_due:
             self._results_due = None
-            self.directory.write_results()
+            self.job.directory.write_results()
         return save_all
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls the user's code. What it raises waits until the runs are saved."""
         try:
-            with user_calls.timed():
+            with user_calls.timed(), one_call():
                 return function(*arguments)
         except BaseException as error:
             self.error = self.error or error
 
     def _log(self, rows: list[Row]) -> bool:
         """Whether a callback asks to stop."""
-        if not (self.directory and rows):
+        if not (self.job.directory and rows):
             return False
         rows.sort(key=lambda row: row["run"])
-        self.directory.append(rows)
-        shown = [LoggedRow(row, self.manifest, self._groups) for row in rows] if self.callbacks else []
+        self.job.directory.append(rows)
+        shown = [LoggedRow(row, self.job.manifest, self._groups) for row in rows] if self.callbacks else []
         answers = [self._call(callback, shown) for callback in self.callbacks]
         return any(map(is_true, answers))
 
     def _save(self, wave: Wave) -> None:
-        if self.directory:
-            self.directory.sync()
-        if self.saving.final or not wave.is_done:
+        if self.job.directory:
+            self.job.directory.sync()
+        if self.job.saving.final or not wave.is_done:
             self.saver.save(wave)
             wave.saved_steps.append(wave.step)
         if wave.is_done or any(self.halt):
@@ -173,7 +170,7 @@ class Driver:
 
     def _replaces(self, run: int, outcome: Outcome, scored: bool) -> bool:
         """A finished result gives way only to a scored one from further on."""
-        stored = self.manifest.runs[run]
+        stored = self.job.manifest.runs[run]
         return (
             not stored.scores or outcome.status == "diverged" or (scored and (outcome.step or 0) >= (stored.step or 0))
         )
@@ -184,13 +181,13 @@ class Driver:
         outcomes, weights = wave.outcomes(scored), wave.policies()
         outcomes = {run: own for run, own in outcomes.items() if self._replaces(run.number, own, scored)}
         for run in outcomes:
-            save_policy(self.path, run, wave.program, weights[run])
+            save_policy(self.job.path, run, wave.program, weights[run])
         if scored:
             if not wave.is_done:  # that evaluation has no row, but it competes until the runs go on
-                keep_evaluated(self.path, wave)
-            score_best(self.path, self.manifest, wave, outcomes)
+                keep_evaluated(self.job.path, wave)
+            score_best(self.job.path, self.job.manifest, wave, outcomes)
         for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):
             for number, outcome in host:
-                self.manifest.record(number, Outcome(**outcome))
+                self.job.manifest.record(number, Outcome(**outcome))
         # Rewriting takes longer the more runs there are, so it waits longer too. After a crash, those runs resume.
-        self._results_due = self._results_due or time.monotonic() + len(self.manifest.runs) / 1000
+        self._results_due = self._results_due or time.monotonic() + len(self.job.manifest.runs) / 1000

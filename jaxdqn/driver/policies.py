@@ -4,43 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import jax
-import numpy as np
 
-from jaxdqn.agents import Agent
 from jaxdqn.driver.wave import Wave
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.probes import Probe, probe_observations
 from jaxdqn.request.request import Run
-from jaxdqn.runtime.program import Program
-from jaxdqn.settings import to_table
-from jaxdqn.store import policies, policy_file
+from jaxdqn.snapshots import saved_policy
+from jaxdqn.store import policy_file
 from jaxdqn.store.directory import writing
 from jaxdqn.store.manifest import Manifest, Outcome
 from jaxdqn.store.policies import Kept, best_of
-from jaxdqn.store.policy_file import SavedPolicy
-
-
-def _saved(run: Run, program: Program, weights: Weights) -> SavedPolicy:
-    agent, spec = run.settings.agent, program.loop.spec
-    has_own_function = type(agent).q_function is not Agent.q_function
-    deciding = ["network", "head", "reward_scale"]
-    deciding += ["core", "reward_clip"] if agent.has_core else []
-    deciding += ["ensemble"] if agent.ensemble.members > 1 else []
-    table = to_table(agent if has_own_function else {name: getattr(agent, name) for name in deciding})
-    parts = (agent.network, agent.core, agent.head)
-    is_ours = all(type(part).__module__.startswith("jaxdqn.") and not hasattr(part, "module") for part in parts)
-    probe = None
-    if has_own_function or not is_ours:
-        observations = probe_observations(spec, weights)
-        q = np.asarray(program.probe(run.settings, weights, observations))
-        probe = Probe(observations, q, jax.default_backend())
-    return SavedPolicy(table, spec, weights, probe)
-
-
-def save_policy(path: Path, run: Run, program: Program, weights: Weights) -> None:
-    saved = _saved(run, program, weights)
-    with writing(path):
-        policies.save(path, run.number, saved)
 
 
 def keep_evaluated(path: Path, wave: Wave) -> None:
@@ -54,7 +26,7 @@ def keep_evaluated(path: Path, wave: Wave) -> None:
         kept = Kept(path, run.number)
         earlier = kept.scores(before=wave.step) if keep == "best" else {}
         is_wanted = run in scores and (keep == "all" or best_of(earlier | {wave.step: scores[run]}) == wave.step)
-        saved = _saved(run, wave.program, weights[run]) if is_wanted else None
+        saved = saved_policy(run, wave.program, weights[run]) if is_wanted else None
         with writing(path):
             if saved:
                 kept.add(wave.step, saved, scores[run])

@@ -2,65 +2,36 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdqn import loops
-from jaxdqn.admission.origins import origin_of
 from jaxdqn.driver.cadence import Cadence
+from jaxdqn.driver.job import Job
 from jaxdqn.envs.source import Live
-from jaxdqn.evaluation import UNPLAYED, Episodes
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
 from jaxdqn.runtime.compiled import Compiled, most_spans
 from jaxdqn.runtime.executor import Executor
 from jaxdqn.runtime.plan import Placement
-from jaxdqn.runtime.program import TALLY, Program, RunState, Span, hyperparameters
+from jaxdqn.runtime.program import Span, hyperparameters
 from jaxdqn.runtime.tally import COLLECTS, LEARNS
+from jaxdqn.snapshots import read_carries
 from jaxdqn.spec import PyTree
-from jaxdqn.store.checkpoints import Checkpoint, read_runs
 from jaxdqn.store.journal import SINCE, Row
 from jaxdqn.store.manifest import Outcome
-from jaxdqn.trainer import column, is_per_episode
+from jaxdqn.training.evaluation import UNPLAYED, Episodes
+from jaxdqn.training.loop import column, is_per_episode
+from jaxdqn.xla import loops
 
 CHUNK_SECONDS = 0.5
 """How long the host leaves the device alone, and so how soon a signal is answered."""
-
-_LEADING = (
-    "episode_return",
-    "episode_length",
-    "episodes",
-    "eval_return",
-    "eval_length",
-    "eval_cut",
-    "eval_episodes",
-    "loss",
-)
 
 
 class Chunk(NamedTuple):
     rows: list[Row]  # of this process's runs
     seconds: float  # that an iteration took
-
-
-def columns(program: Program) -> list[str]:
-    leading = [name for name in _LEADING if name != "eval_episodes" or program.loop.rounds.budget]
-    later = [*program.learned, *program.gauges, *map(column, program.played), *program.measured]
-    return list(dict.fromkeys(["updates", *leading, *later]))
-
-
-def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, RunState]:
-    """Each run's carry from its checkpoint, which may have been saved on other devices."""
-    carries = {}
-    for checkpoint in {source.folder: source for source in sources.values()}.values():
-        runs = {run for run, source in sources.items() if source.folder == checkpoint.folder}
-        useless = () if checkpoint.metrics == program.tallied else TALLY  # the sums of other metrics
-        for run, arrays in read_runs(path, checkpoint, runs).items():
-            carries[run] = program.from_names({name: x for name, x in arrays.items() if name not in useless})
-    return carries
 
 
 def _short(value: Any) -> float:
@@ -97,7 +68,7 @@ class Wave:
         log_period, eval_period = int(settings.log.every_steps), int(settings.eval.every_steps)
         self._logging, self._evaluating = Cadence((log_period, eval_period), size), Cadence((eval_period,), size)
 
-        self.iteration = self.program.first_iteration
+        self.iteration = self.loop.first_iteration
         self.saved_steps: list[int] = []  # of its checkpoints
         self.has_stood_still = False  # in the last chunk, as it does once restored
         self._pace = 1.0  # the iterations that fit in a chunk
@@ -106,21 +77,21 @@ class Wave:
         self._finite: Sequence[bool] = []
         self._scores: list[Row] | None = None  # of this iteration, once evaluated
 
-    def begin(self, path: Path, sources: Mapping[int, Checkpoint]) -> None:
-        """Starts the runs, or restores them. All or none are in `sources`, at one iteration."""
-        if source := sources.get(self.runs[0].number):
+    def begin(self, job: Job) -> None:
+        """Starts the runs, or restores them. All or none have a checkpoint, at one iteration."""
+        if source := job.sources.get(self.runs[0].number):
             self.iteration, self._just_restored = source.iteration, True
             self.saved_steps.append(self.step)
         if not self._executor:
             return
         if source:
             self._executor.compiled.prepare("advance", "evaluate")
-            carries = read_carries(path, self.program, {run.number: sources[run.number] for run in self.own})
+            carries = read_carries(job.path, self.program, {run.number: job.sources[run.number] for run in self.own})
             self._executor.restore([carries[run.number] for run in self.own])
             if self.program.source.is_outside:
                 self._executor.restart(self.iteration)
         else:
-            weights = [origin_of(run).weights if run.settings.start_from.dir else None for run in self.own]
+            weights = list(map(job.initial_weights, self.own))
             self._executor.start([run.seed for run in self.own], weights)
         if self.program.source.is_outside:
             self._live = list(map(self.program.source.live, self._executor.fetch(self.program.env_state)))

@@ -1,10 +1,9 @@
 """Environments: batched `reset` and `step`, from a JAX suite, Gymnasium or the user.
 
-Importing gymnax starts the JAX backend, so nothing here imports it until an environment is built.
+Names load on first use, since worker processes import `host.stepping` and must not import JAX. Importing gymnax starts
+the JAX backend, so nothing here imports gymnax until an environment is built.
 """
 
-from jaxdqn.envs.base import TimeStep, VectorEnv
-from jaxdqn.envs.config import Env
-from jaxdqn.spec import Leaf, Spec
+import lazy_loader
 
-__all__ = ["Env", "Leaf", "Spec", "TimeStep", "VectorEnv"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
-from jaxdqn.errors import InputError
+from jaxdqn.spec import Leaf as Leaf
 from jaxdqn.spec import Metrics, PyTree, Spec
 
 
@@ -41,14 +41,6 @@ class VectorEnv(Protocol):
 
     def close(self, state: PyTree) -> None:
         """Frees anything held outside `state`."""
-
-
-def learns_statistics(wrapper: str) -> InputError:
-    return InputError(
-        f"is wrapped in {wrapper}, which learns from earlier episodes. Evaluation and saved policies would not have "
-        "what it learned. Leave it out: agent.normalize_obs and agent.reward_scale scale observations and rewards.",
-        "id",
-    )
 
 
 class _UserCalls:

@@ -6,14 +6,13 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any
 
-from jaxdqn.envs import own, tallies
-from jaxdqn.envs.source import Source
-from jaxdqn.errors import InputError, bad_value, fitting_options, how_to_install, under
-from jaxdqn.naming import is_unnamed, lookup, name_of
-from jaxdqn.stepping.generators import seeded
+from jaxdqn.envs import own
+from jaxdqn.envs.host.stepping.generators import seeded
+from jaxdqn.envs.source import MINIGRID_IDS, Source, check_options, require
+from jaxdqn.errors import InputError, bad_value, under
+from jaxdqn.objects.naming import is_unnamed, lookup
 
 SOURCES = {
     "gymnasium": "jaxdqn.envs.host.gymnasium",
@@ -26,13 +25,6 @@ SOURCES = {
 """A prefix of `env.id` is also the name of the package and of our extra. Ids with none are gymnax's."""
 
 _GYMNAX = "jaxdqn.envs.suites.gymnax"
-MINIGRID_IDS = ("MiniGrid-", "BabyAI-")
-
-
-def require(package: str, extra: str, reference: Any) -> ModuleType:
-    if importlib.util.find_spec(package) is None:
-        raise bad_value("id", reference, f"needs the {extra} extra. {how_to_install(extra)}")
-    return importlib.import_module(package)
 
 
 def prefix_of(reference: Any) -> str | None:
@@ -40,21 +32,6 @@ def prefix_of(reference: Any) -> str | None:
         return None
     prefix, colon, _ = reference.partition(":")
     return prefix if colon and prefix in SOURCES else "gymnasium" if reference.startswith(MINIGRID_IDS) else None
-
-
-def named_by(reference: Any) -> Any:
-    """The object that `reference` stands for now. A notebook can define it, or register it, anew."""
-    if prefix_of(reference) == "gymnasium":
-        return importlib.import_module(SOURCES["gymnasium"]).registration(reference.removeprefix("gymnasium:"))
-    if not isinstance(reference, str):
-        return reference
-    with under("id"):
-        return None if prefix_of(reference) or ":" not in reference else lookup(reference)
-
-
-def check_options(function: Callable[..., Any], options: Mapping[str, Any], *arguments: Any) -> None:
-    with fitting_options(options, name_of(function)):
-        inspect.signature(function).bind(*arguments, **options)
 
 
 def _adopt(thing: Any, factory: Callable[[], Any] | None) -> Source:
@@ -74,7 +51,8 @@ def find(reference: Any, options: Mapping[str, Any]) -> Source:
             reason = f"{value} could not be stored. Pass it again from Python (as `overrides={{KEY: object}}`)."
             raise InputError(reason, f"options.{name}")
     if prefix := prefix_of(reference):
-        require(prefix, prefix, reference)
+        if prefix != "gymnasium":  # which jaxdqn depends on
+            require(prefix, prefix, reference)
         return importlib.import_module(SOURCES[prefix]).from_id(reference.removeprefix(f"{prefix}:"), options)
     if isinstance(reference, str) and ":" not in reference and not is_unnamed(reference):
         return importlib.import_module(_GYMNAX).from_id(reference, options)
@@ -91,6 +69,6 @@ def find(reference: Any, options: Mapping[str, Any]) -> Source:
             return own.Own(factory=functools.partial(thing, **options))
     check_options(thing, options)
     factory = functools.partial(thing, **options)
-    with tallies.in_use(), seeded(0):
+    with seeded(0):
         made = factory()
     return _adopt(made, factory)

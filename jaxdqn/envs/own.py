@@ -2,19 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxdqn.envs.base import TimeStep, VectorEnv
+from jaxdqn.envs.settings import EnvSettings
 from jaxdqn.envs.source import Source, with_frames
 from jaxdqn.errors import InputError
-from jaxdqn.precision import narrow_type
 from jaxdqn.spec import PyTree, Spec
-
-if TYPE_CHECKING:
-    from jaxdqn.envs.config import Env
+from jaxdqn.xla.precision import narrow_type
 
 
 def is_vector_env(thing: Any) -> bool:
@@ -85,11 +83,11 @@ class Own(Source):
     env: Any = None
     factory: Callable[..., Any] | None = None
 
-    def resolve(self, settings: "Env") -> dict[str, Any]:
+    def resolve(self, settings: EnvSettings) -> dict[str, Any]:
         has_own_size = self.env is not None and "num_envs" not in settings.given()
         return super().resolve(settings) | ({"num_envs": self.env.spec.num_envs} if has_own_size else {})
 
-    def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:
+    def build(self, settings: EnvSettings, num_envs: int, filming: bool = False) -> VectorEnv:
         env: VectorEnv = _Checked(self.factory(num_envs=num_envs) if self.factory else self.env)
         env = with_frames(env, settings)
         return env if env.spec.num_envs == num_envs else _Resized(env, num_envs)

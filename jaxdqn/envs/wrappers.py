@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdqn.envs.base import TimeStep, VectorEnv
-from jaxdqn.spec import PyTree, stack_frames, where
+from jaxdqn.spec import PyTree
+from jaxdqn.spec.trees import stack_frames, where
 
 
 class _Wrapper:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import InputError, bad_value
-from jaxdqn.naming import lookup
 from jaxdqn.networks import foreign, kernels, layers
 from jaxdqn.networks.kernels.recurrence import State, recur
 from jaxdqn.networks.passes import Pass
-from jaxdqn.settings import Count, Part
-from jaxdqn.spec import PyTree, where
+from jaxdqn.objects.naming import lookup
+from jaxdqn.settings import TRAINING_ONLY, Count, Part
+from jaxdqn.spec import PyTree
+from jaxdqn.spec.trees import where
 
 
 class Core(Part):
@@ -52,7 +53,7 @@ class _Gated(Core):
     sees_action: bool = True
     width: Count = 64
     """The size of the state."""
-    span: Annotated[float, Field(ge=1)] = 100.0
+    span: Annotated[float, Field(ge=1), TRAINING_ONLY] = 100.0
     """At first, each unit forgets over between 1 and this many steps (Tallec and Ollivier 2018)."""
 
     def _keeping(self) -> jax.Array:

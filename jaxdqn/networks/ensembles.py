@@ -2,49 +2,30 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from pydantic import Field
 
 from jaxdqn.networks.heads import OnSupport, Scalar
 from jaxdqn.networks.passes import Role
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
-from jaxdqn.precision import in_32_bits
-from jaxdqn.settings import Part
 from jaxdqn.spec import PyTree
-
-
-class Ensemble(Part):
-    members: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Heads that share the network and the core. One acts for each training episode, and their mean is evaluated."""
-    prior_scale: Annotated[float, Field(ge=0)] | None = 3.0
-    """With several, each adds this times the output of an untrained network. `none` leaves that out."""
-    share: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """With several, the chance that a member learns from a given transition."""
-
-    def masks(self, key: jax.Array, tick: jax.Array, env: jax.Array) -> jax.Array:
-        """[K, B] which members learn from each transition. They follow from its place in the run, so none is stored."""
-
-        def of_one(tick: jax.Array, env: jax.Array) -> jax.Array:
-            return jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, tick), env), (self.members,))
-
-        return jax.vmap(of_one, out_axes=1)(tick, env) < self.share
+from jaxdqn.xla.precision import in_32_bits
 
 
 def _with_head(params: PyTree, head: PyTree) -> PyTree:
     return params | {"head": head}
 
 
-def own_parts(weights: Weights) -> tuple[PyTree, PyTree]:
+def member_heads(weights: Weights) -> tuple[PyTree, PyTree]:
     """[K, ...] the heads of the members and of their priors."""
     return weights.params["head"], weights.prior["params"]["head"] if weights.prior else None
 
 
 def as_member(weights: Weights, own: tuple[PyTree, PyTree]) -> Weights:
-    """The weights of the member whose `own_parts` these are."""
+    """The weights of the member whose `member_heads` these are."""
     head, priors_head = own
     prior = weights.prior and weights.prior | {"params": _with_head(weights.prior["params"], priors_head)}
     return weights._replace(params=_with_head(weights.params, head), prior=prior)
@@ -59,8 +40,12 @@ def _merged(each: Prediction, merge: Callable[[jax.Array], jax.Array]) -> Predic
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Members(QFunction):
+    """An ensemble's Q-function. Its values are the members' mean, unless `acting` chooses a member for each row."""
+
     member: QFunction
-    ensemble: Ensemble
+    count: int
+    prior_scale: Any  # None for no priors
+    acting: jax.Array | None = None  # [B]
 
     @property
     def single(self) -> QFunction:
@@ -81,24 +66,22 @@ class Members(QFunction):
         fixed = weights._replace(params=weights.prior["params"], state=weights.prior.get("state", {}))
         prior = self._prior(jax.lax.stop_gradient(fixed), obs)
         if prior.logits is not None:
-            return values.with_logits(values.logits + self.ensemble.prior_scale * prior.logits)
-        shift = self.ensemble.prior_scale * values.one * prior.q
+            return values.with_logits(values.logits + self.prior_scale * prior.logits)
+        shift = self.prior_scale * values.one * prior.q
         quantiles = None if values.quantiles is None else values.quantiles + shift[..., None]
         return values._replace(q=values.q + shift, quantiles=quantiles)
 
     def _stacked(self, q_function: QFunction, key: jax.Array) -> Weights:
         shared_key, heads_key = jax.random.split(key)
         weights = q_function.init(shared_key)
-        heads = jax.vmap(lambda key: q_function.init(key).params["head"])(
-            jax.random.split(heads_key, self.ensemble.members)
-        )
+        heads = jax.vmap(lambda key: q_function.init(key).params["head"])(jax.random.split(heads_key, self.count))
         return weights._replace(params=_with_head(weights.params, heads))
 
     @in_32_bits
     def init(self, key: jax.Array) -> Weights:
         own_key, prior_key = jax.random.split(key)
         weights = self._stacked(self.member, own_key)
-        if self.ensemble.prior_scale is None:
+        if self.prior_scale is None:
             return weights
         prior = self._stacked(self._prior, prior_key)
         return weights._replace(prior={"params": prior.params} | ({"state": prior.state} if prior.state else {}))
@@ -111,27 +94,22 @@ class Members(QFunction):
             following, values = self.member.step(members, carry, obs, role, key)
             return following, self.with_prior(members, obs, values)
 
-        carries, each = jax.vmap(one)(own_parts(weights))
+        carries, each = jax.vmap(one)(member_heads(weights))
         return jax.tree.map(lambda x: x[0], carries), each
 
     def step(
         self, weights: Weights, carry: PyTree, obs: PyTree, role: Role = "eval", key: jax.Array | None = None
     ) -> tuple[PyTree, Prediction]:
         carry, each = self._each(weights, carry, obs, role, key)
-        return carry, _merged(each, lambda x: x.mean(0))
-
-    def step_as(
-        self, member: jax.Array, weights: Weights, carry: PyTree, obs: PyTree, key: jax.Array
-    ) -> tuple[PyTree, Prediction]:
-        """Acting, with each row valued by its own `member` [B]."""
-        carry, each = self._each(weights, carry, obs, "act", key)
-        return carry, _merged(each, lambda x: x[member, jnp.arange(len(member))])
+        if self.acting is None:
+            return carry, _merged(each, lambda x: x.mean(0))
+        return carry, _merged(each, lambda x: x[self.acting, jnp.arange(x.shape[1])])
 
     def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
         return self.step(weights, (), obs, role, key)[1]
 
     def _first(self, weights: Weights) -> Weights:
-        return as_member(weights, jax.tree.map(lambda x: x[0], own_parts(weights)))
+        return as_member(weights, jax.tree.map(lambda x: x[0], member_heads(weights)))
 
     def updated_state(self, weights: Weights, obs: PyTree, key: jax.Array) -> dict[str, PyTree]:
         return self.member.updated_state(self._first(weights), obs, key)

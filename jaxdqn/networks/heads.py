@@ -1,6 +1,8 @@
 """Heads: from features to Q-values or to return distributions. M is the number of atoms or quantiles."""
 
-from typing import Annotated, Any, ClassVar, Self
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -12,7 +14,7 @@ from jaxdqn.networks import units
 from jaxdqn.networks.kernels import dot, fence, over_actions
 from jaxdqn.networks.passes import Pass
 from jaxdqn.networks.predictions import Prediction
-from jaxdqn.settings import AUTOMATIC, Count, OrAuto, Part, Positive, Widths
+from jaxdqn.settings import ACCURACY_ONLY, AUTOMATIC, TRAINING_ONLY, Count, OrAuto, Part, Positive, Widths
 
 
 class NoisyDense(nn.Module):
@@ -56,7 +58,7 @@ class Head(Part):
     """Separate value and advantage streams (Wang et al. 2016, eq. 9)."""
     noisy: bool = False
     """Make the head's layers noisy. The noise is off in evaluation."""
-    noise_sigma: Positive = 0.5
+    noise_sigma: Annotated[Positive, TRAINING_ONLY] = 0.5
     """σ₀, the initial scale of that noise."""
     value_rescaling: bool = False
     """Learn a signed square root of the values, as R2D2 does. Q-values are reported without it."""
@@ -65,41 +67,40 @@ class Head(Part):
         """Called inside a compact Linen module, with features [B, F]."""
         raise NotImplementedError
 
-    def resolve(self, gamma: float) -> Self:
-        return self
-
     @property
-    def is_built_in(self) -> bool:
-        return {type(self).__call__.__module__, type(self).outputs.__module__} == {__name__}
+    def has_free_unit(self) -> bool | None:
+        """Whether the head's values, or its support, may be in a unit that follows the returns.
 
-    @property
-    def has_free_unit(self) -> bool:
-        """Whether its unit, or its support, may follow the returns. Yours may say so too."""
-        return self.is_built_in
+        With None they may if the head passes on the values of a built-in head unchanged. Set it to decide yourself.
+        """
+        return True if type(self) in (Scalar, Categorical, HLGauss, Quantile, Implicit) else None
 
     @property
     def has_automatic_support(self) -> bool:
         return False
 
-    def output_layers(self, earlier: int = 0) -> list[str]:
-        """The names of the layers that its values are linear in, after `earlier` plain layers of its own."""
-        kind, first = ("NoisyDense", 0) if self.noisy else ("Dense", earlier)
-        depth = len(self.hidden) + 1
-        return [f"{kind}_{first + depth * stream + depth - 1}" for stream in range(1 + self.dueling)]
-
     def outputs(self, features: jax.Array, forward: Pass, per_action: int) -> jax.Array:
         """[..., F] to [..., A, per_action]."""
 
+        def layer(x: jax.Array, width: int, depth: int, stream_index: int) -> jax.Array:
+            is_output = depth == len(self.hidden)
+            if self.noisy:
+                key = None if forward.key is None else jax.random.fold_in(forward.key, 1 + 2 * depth + stream_index)
+                module: nn.Module = NoisyDense(width, self.noise_sigma)
+                x = module(x, key, per_row=forward.role == "act")
+            elif is_output:
+                module = forward.network.output_layer(width)
+                x = module(x)
+            else:
+                x = forward.network.dense(x, width)
+            if is_output and forward.notes is not None:
+                forward.notes.append(module.path)
+            return x if is_output else forward.network.activate(x)
+
         def stream(index: int, count: int) -> jax.Array:
-            x, widths = features, (*self.hidden, count * per_action)
-            for depth, width in enumerate(widths):
-                last = depth == len(self.hidden)
-                if self.noisy:
-                    key = None if forward.key is None else jax.random.fold_in(forward.key, 1 + 2 * depth + index)
-                    x = NoisyDense(width, self.noise_sigma)(x, key, per_row=forward.role == "act")
-                else:
-                    x = forward.network.dense(x, width, output=last)
-                x = x if last else forward.network.activate(x)
+            x = features
+            for depth, width in enumerate((*self.hidden, count * per_action)):
+                x = layer(x, width, depth, index)
             x = fence(x) if per_action > 1 else x
             return x.reshape(*x.shape[:-1], count, per_action)
 
@@ -111,9 +112,34 @@ class Head(Part):
         return advantage + (stream(1, 1) - mean)
 
 
+class BuiltInOutput(NamedTuple):
+    """A prediction of a built-in head, and the paths in `params` of the layers that it was read from."""
+
+    values: Prediction
+    layers: list[tuple[str, ...]]
+
+    def is_unchanged_in(self, final: Prediction) -> bool:
+        return all(getattr(final, name) is getattr(self.values, name) for name in ("q", "logits", "quantiles"))
+
+
+def _noted(call: Callable[[Any, jax.Array, Pass], Prediction]) -> Any:
+    """Makes a built-in head's `__call__` add its `BuiltInOutput` to `forward.notes`."""
+
+    @functools.wraps(call)
+    def noting(head: Head, features: jax.Array, forward: Pass) -> Prediction:
+        layers: list[tuple[str, ...]] = []
+        values = call(head, features, forward._replace(notes=layers))
+        if forward.notes is not None and type(head).outputs is Head.outputs:
+            forward.notes.append(BuiltInOutput(values, layers))
+        return values
+
+    return noting
+
+
 class Scalar(Head, kind="scalar"):
     """One expected value for each action."""
 
+    @_noted
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         return Prediction(self.outputs(features, forward, 1)[..., 0])
 
@@ -137,17 +163,14 @@ class OnSupport(Head):
             raise bad_value(next(iter(automatic)), "auto", "has no bound when gamma is 1. Give a number.")
         return self.update({name: sign / (1 - gamma) for name, sign in automatic.items()})
 
-    def resolve(self, gamma: float) -> Self:
+    def resolve(self, horizon: int) -> Self:
         if isinstance(self.v_min, float) and isinstance(self.v_max, float) and self.v_min >= self.v_max:
             raise bad_value("v_min", self.v_min, f"must be below v_max, which is {self.v_max}.")
-        return self
+        return super().resolve(horizon)
 
     @property
     def has_automatic_support(self) -> bool:
         return isinstance(self.v_min, str) or isinstance(self.v_max, str)
-
-    def output_layers(self, earlier: int = 0) -> list[str]:
-        return []
 
     def ends(self, forward: Pass, spare: float = 0.0) -> tuple[Any, Any]:
         """In the environment's reward units. An automatic one is a `spare` share of the width beyond the returns."""
@@ -164,6 +187,7 @@ class OnSupport(Head):
         """[M] in the environment's reward units."""
         raise NotImplementedError
 
+    @_noted
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         logits = self.outputs(features, forward, self.atoms)
         support = self.support(forward) * forward.reward_scale
@@ -201,6 +225,7 @@ class Quantile(Head, kind="qr"):
     quantiles: Count = 32
     """How many."""
 
+    @_noted
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         values = self.outputs(features, forward, self.quantiles)
         return Prediction(values.mean(-1), quantiles=values, taus=_midpoints(len(features), self.quantiles))
@@ -213,16 +238,14 @@ class Implicit(Head, kind="iqn"):
 
     cosines: Count = 64
     """The size of the cosine embedding."""
-    act_samples: Count = 32
+    act_samples: Annotated[Count, ACCURACY_ONLY] = 32
     """K, the levels averaged for acting."""
-    online_samples: Count = 8
+    online_samples: Annotated[Count, TRAINING_ONLY] = 8
     """N, the levels of the online network in the loss."""
-    target_samples: Count = 8
+    target_samples: Annotated[Count, TRAINING_ONLY] = 8
     """N', the levels of the target network in the loss."""
 
-    def output_layers(self, earlier: int = 0) -> list[str]:
-        return super().output_layers(earlier + 1)  # the cosines' embedding
-
+    @_noted
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         count = {"online": self.online_samples, "target": self.target_samples}.get(forward.role, self.act_samples)
         if forward.key is None:

@@ -27,6 +27,7 @@ class Nets:
     key: jax.Array
     bootstrap: Callable[..., Any]  # the agent's, called as `nets.bootstrap(nets, batch)`
     gauges: Metrics  # the scheduled values now, such as "epsilon"
+    step: Any  # the environment steps so far, at which to read a `Schedule` of your own
     _calls: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
     def _call(self, weights: Weights, obs: PyTree, role: Role, key: jax.Array | None) -> Prediction:

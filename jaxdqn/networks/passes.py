@@ -7,14 +7,11 @@ evaluation use running statistics, so that no row's value depends on the other r
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 
 from jaxdqn.networks.layers import BatchRenorm
-
-if TYPE_CHECKING:
-    from jaxdqn.networks.torsos import Network
 
 Role = Literal["act", "online", "target", "eval"]
 
@@ -24,12 +21,13 @@ _SWITCHES = {nn.BatchNorm: "use_running_average", BatchRenorm: "use_running_aver
 class Pass(NamedTuple):
     """What one forward pass is for."""
 
-    network: "Network"
+    network: Any  # the agent's `Network`, whose `dense` and `activate` a head builds its layers with
     num_actions: int
     reward_scale: Any
     role: Role
     key: Any  # None in evaluation, which draws nothing
     extent: Any = None  # [2] of the returns, where the reward scale or a support is automatic
+    notes: list[Any] | None = None  # where a head reports its output layers to `QFunction.output_layers`
 
     @property
     def is_learning(self) -> bool:

@@ -12,15 +12,15 @@ import numpy as np
 from flax import traverse_util
 
 from jaxdqn.errors import InputError
-from jaxdqn.gpu_support import check_compiler
 from jaxdqn.networks import foreign, inputs, units
-from jaxdqn.networks.heads import Head
+from jaxdqn.networks.heads import BuiltInOutput, Head
 from jaxdqn.networks.layers import BatchRenorm, Watched
 from jaxdqn.networks.passes import Pass, Role
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.torsos import Network
-from jaxdqn.precision import in_32_bits
 from jaxdqn.spec import PyTree, Spec
+from jaxdqn.xla.gpu_support import check_compiler
+from jaxdqn.xla.precision import in_32_bits
 
 
 class Weights(NamedTuple):
@@ -84,6 +84,8 @@ class QFunction:
     def _values(self, forward: Pass, features: jax.Array) -> Prediction:
         values, shape = Scope(name="head")(self.head, features, forward), (len(features), self.spec.num_actions)
         chex.assert_shape(values.q, shape, custom_message="a head must return q [batch, actions]")
+        if forward.notes is not None:
+            forward.notes.append(values)
         unit = units.unit_of(forward.extent) if self._has_unit and forward.extent is not None else None
         return values.as_values(unit, self.head.value_rescaling)
 
@@ -105,8 +107,20 @@ class QFunction:
     @in_32_bits
     def init(self, key: jax.Array) -> Weights:
         """Fresh weights, with inputs that are not normalised."""
+        return self._init(key)
+
+    @in_32_bits
+    def output_layers(self) -> list[tuple[str, ...]] | None:
+        """The paths in `params` of the head's last layers, or None unless its values are a built-in head's."""
+        notes: list[Any] = []
+        jax.eval_shape(lambda: self.single._init(jax.random.key(0), notes))
+        outputs = (note for note in notes if isinstance(note, BuiltInOutput))
+        return next((output.layers for output in outputs if output.is_unchanged_in(notes[-1])), None)
+
+    def _init(self, key: jax.Array, notes: list[Any] | None = None) -> Weights:
         extent = jnp.zeros(2) if self._has_unit or self.head.has_automatic_support else None
-        x, forward = inputs.scale(self.spec, {}, self.spec.zeros(1)), self._pass(extent, "eval", None)
+        x = inputs.scale(self.spec, {}, self.spec.zeros(1))
+        forward = self._pass(extent, "eval", None)._replace(notes=notes)
         with forward.switching_layers():
             state = dict(nn.unbox(Scope().init(foreign.streams(key), self._forward, forward, x)))
         return Weights(state.pop("params"), {}, state, extent)

@@ -7,8 +7,8 @@ from typing import Any
 
 import flax.linen as nn
 
-from jaxdqn import literals
 from jaxdqn.errors import InputError
+from jaxdqn.objects import literals
 
 
 class _NotImportable(Exception):

@@ -12,8 +12,10 @@ from jaxdqn.networks.cores import Core
 from jaxdqn.networks.passes import Pass, Role
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Scope, Weights
-from jaxdqn.precision import in_32_bits
-from jaxdqn.spec import PyTree, merge_leading, shaped_reward
+from jaxdqn.spec import PyTree
+from jaxdqn.spec.transitions import shaped_reward
+from jaxdqn.spec.trees import merge_leading
+from jaxdqn.xla.precision import in_32_bits
 
 NO_ACTION = -1
 """Stands for the last action at an episode's first step, where it makes the core start afresh."""

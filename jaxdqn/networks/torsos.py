@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import bad_value
-from jaxdqn.naming import lookup
 from jaxdqn.networks import foreign, kernels, layers
 from jaxdqn.networks.passes import Pass
-from jaxdqn.settings import Count, Part, Positive, Widths
+from jaxdqn.objects.naming import lookup
+from jaxdqn.settings import ACCURACY_ONLY, TRAINING_ONLY, Count, Part, Positive, Widths
 from jaxdqn.spec import GRID_SIDE, SCREEN_SIDE, PyTree, Spec
 
 Padding = Literal["valid", "same"] | Annotated[int, Field(ge=0, lt=2**31)]
@@ -24,13 +24,13 @@ class Network(Part):
     """LayerNorm before each ReLU."""
     batch_renorm: bool = False
     """Batch renormalisation of each input, or of each channel of an image, as in PQN."""
-    init_std: Positive | None = None
+    init_std: Annotated[Positive | None, TRAINING_ONLY] = None
     """Draw weights from a normal of this σ, truncated at 2σ. `none` is LeCun normal."""
-    init_bias: float = 0.0
+    init_bias: Annotated[float, TRAINING_ONLY] = 0.0
     """The initial value of every bias."""
-    init_output: Annotated[float, Field(ge=0)] = 1.0
+    init_output: Annotated[float, Field(ge=0), TRAINING_ONLY] = 1.0
     """A factor on the output layer's initial weights. The automatic network for one-hot grids has 0."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Annotated[Literal["float32", "bfloat16"], ACCURACY_ONLY] = "float32"
     """The type that hidden layers compute in. Parameters, outputs and the loss stay float32."""
 
     def __call__(self, obs: PyTree) -> jax.Array:
@@ -45,12 +45,14 @@ class Network(Part):
         kernel = init.lecun_normal() if self.init_std is None else init.truncated_normal(self.init_std)
         return {"kernel_init": kernel, "bias_init": init.constant(self.init_bias), "dtype": self.dtype}
 
-    def dense(self, x: jax.Array, width: int, output: bool = False) -> jax.Array:
+    def dense(self, x: jax.Array, width: int) -> jax.Array:
+        return layers.Dense(width, **self._options())(x)
+
+    def output_layer(self, width: int) -> nn.Module:
         options = self._options()
-        if output:
-            draw = options["kernel_init"]
-            options |= {"dtype": "float32", "kernel_init": lambda *arguments: self.init_output * draw(*arguments)}
-        return layers.Dense(width, **options)(x)
+        draw = options["kernel_init"]
+        options |= {"dtype": "float32", "kernel_init": lambda *arguments: self.init_output * draw(*arguments)}
+        return layers.Dense(width, **options)
 
     def activate(self, x: jax.Array) -> jax.Array:
         return layers.Watched()(kernels.relu(layers.LayerNorm()(x) if self.layer_norm else x))

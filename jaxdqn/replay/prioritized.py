@@ -31,7 +31,7 @@ class Prioritized(Replay, kind="prioritized"):
     def resolve(self, horizon: int) -> Self:
         with under("beta"):
             self.beta.check_range(0, 1)
-        return self.replace(beta=self.beta.resolve(horizon))
+        return super().resolve(horizon)
 
     def init(self, spec: Spec) -> ReplayState:
         state = super().init(spec)

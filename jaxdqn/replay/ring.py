@@ -4,7 +4,7 @@ The ring holds no clock. Its caller passes `tick`, the number of steps that each
 before this one, so the write head stays unbatched under `vmap`.
 """
 
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from pydantic import Field
 
 from jaxdqn.replay.storage import Located, choose_store, overwrite, take
 from jaxdqn.settings import AUTOMATIC, ByWidth, Part
+from jaxdqn.settings.width import unless_written
 from jaxdqn.spec import Batch, Spec, Transition
-from jaxdqn.width import unless_written
 
 USUAL_CAPACITY, MOST_CAPACITY = 100_000, 2**29
 
@@ -40,9 +40,6 @@ class Replay(Part):
 
     capacity: ByWidth[Annotated[int, Field(ge=1, le=MOST_CAPACITY)]] = AUTOMATIC
     """Transitions kept for each run, rounded up to a multiple of the environments: 100,000, or more in a wide run."""
-
-    def resolve(self, horizon: int) -> Self:
-        return self
 
     def length(self, spec: Spec) -> int:
         """The steps kept for each environment."""

@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 
 from jaxdqn.replay.packing import pack, unpack, words
-from jaxdqn.spec import Leaf, PyTree, Spec, Transition, stack_frames, where
+from jaxdqn.spec import Leaf, PyTree, Spec, Transition
+from jaxdqn.spec.trees import stack_frames, where
 
 _INLINE_WORDS = 32
 

@@ -7,8 +7,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from jaxdqn.dotted import MAX_DEPTH
 from jaxdqn.errors import InputError, suggest
+from jaxdqn.objects.dotted import MAX_DEPTH
 from jaxdqn.request.presets import presets
 
 MAX_BYTES = 32_000_000

@@ -3,17 +3,17 @@
 import functools
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from jaxdqn.naming import name_of
-from jaxdqn.settings import STATIC, Count, Part, Percent, Steps, fields, in_steps
-from jaxdqn.trainer import Trainer
+from jaxdqn.objects.naming import name_of
+from jaxdqn.settings import STATIC, Count, Duration, Part, fields
+from jaxdqn.training.trainer import Trainer
 
 
 class Log(Part):
-    every_steps: Steps | Percent = "2%"
+    every_steps: Duration = "2%"
     """Environment steps between rows of metrics.csv."""
 
 
@@ -41,10 +41,6 @@ class Experiment(Trainer):
     start_from: StartFrom = StartFrom()
     memory_gb: Annotated[float | None, Field(gt=0), STATIC] = None
     """The memory that each device may use. By default, what it has."""
-
-    def resolve(self) -> Self:
-        resolved = super().resolve()
-        return resolved.update({"log.every_steps": in_steps(self.log.every_steps, int(resolved.horizon))})
 
 
 @functools.cache

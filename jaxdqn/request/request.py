@@ -8,15 +8,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxdqn.dotted import check_depth, flatten, is_under
 from jaxdqn.errors import InputError, bad_value, under
-from jaxdqn.naming import is_unnamed, lookup
+from jaxdqn.identity.tables import FREE_KEYS
+from jaxdqn.objects.dotted import check_depth, flatten, is_under
+from jaxdqn.objects.naming import is_unnamed, lookup
 from jaxdqn.request.config import read_config
 from jaxdqn.request.experiment import Experiment, experiment_class
-from jaxdqn.request.identity import FREE_KEYS
 from jaxdqn.request.sweep import MAX_RUNS, Point, Sweep, expand
 from jaxdqn.settings import is_whole_number, to_table
-from jaxdqn.trainer import Trainer
+from jaxdqn.training.trainer import Trainer
 
 Config = Trainer | str | os.PathLike[str]
 
@@ -66,9 +66,9 @@ def experiment_of(table: Mapping[str, Any]) -> Experiment:
 
 
 def _table_of(trainer: Trainer) -> dict[str, Any]:
-    """`follow_width` is there only if it was set, since an older directory keeps its own unless told otherwise."""
-    table = {**vars(trainer), "trainer": type(trainer)}
-    return {key: value for key, value in table.items() if key != "follow_width" or key in trainer.given()}
+    """The settings that were set, or whose default a subclass has changed."""
+    own = {key: x for key, x in vars(trainer).items() if x is not getattr(Trainer, key, ...)}
+    return own | trainer.given() | {"trainer": type(trainer)}
 
 
 def make_request(

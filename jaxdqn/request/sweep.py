@@ -5,9 +5,9 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxdqn import literals
-from jaxdqn.dotted import flatten, is_under
 from jaxdqn.errors import InputError, bad_value
+from jaxdqn.objects import literals
+from jaxdqn.objects.dotted import flatten, is_under
 from jaxdqn.settings import Part, to_table
 
 MAX_RUNS = 100_000

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdqn import loops
-from jaxdqn.gpu_support import check_compiler
 from jaxdqn.runtime.devices import Device, compiler_options
 from jaxdqn.runtime.plan import Placement
 from jaxdqn.runtime.program import Program, span_table
-from jaxdqn.scatters import without_sorts
 from jaxdqn.spec import PyTree
+from jaxdqn.xla import loops
+from jaxdqn.xla.gpu_support import check_compiler
+from jaxdqn.xla.scatters import without_sorts
 
 Name = Literal["start", "restart", "advance", "evaluate"]
 

@@ -9,8 +9,8 @@ import jax
 from jax._src.xla_bridge import backends_are_initialized
 
 from jaxdqn.envs.host.env import keep_cpu_backend
-from jaxdqn.gpu_support import how_to_get_cuda
 from jaxdqn.runtime import cache, limits
+from jaxdqn.xla.gpu_support import how_to_get_cuda
 
 Device = Any
 

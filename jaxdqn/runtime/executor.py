@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdqn.evaluation import Episodes
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.program import Arrays, Evaluated, Reading, RunState, Span, span_table
 from jaxdqn.spec import PyTree
+from jaxdqn.training.evaluation import Episodes
 
 
 @dataclasses.dataclass

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.extend.core import Var, jaxprs_in_params
 
-from jaxdqn import loops
 from jaxdqn.runtime.program import Program, RunState
+from jaxdqn.xla import loops
 
 _WORKSPACE = 2 * 32 * 2**20
 """cuBLAS's scratch space on an H100, for two products at once."""

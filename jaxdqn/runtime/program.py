@@ -13,24 +13,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from jaxdqn import loops
+from jaxdqn.agents.state import without_parts
 from jaxdqn.envs.wrappers import inner_state
-from jaxdqn.errors import InputError
-from jaxdqn.evaluation import Episodes
+from jaxdqn.identity.probes import probe_values
+from jaxdqn.identity.tables import digest
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.probes import probe_values
 from jaxdqn.replay.storage import overwrite
 from jaxdqn.request.experiment import Experiment
-from jaxdqn.request.identity import digest
 from jaxdqn.runtime.tally import COLLECTS, LEARNS, Tally
 from jaxdqn.settings import to_table
 from jaxdqn.spec import Metrics, PyTree
-from jaxdqn.trainer import Loop, Trainer, TrainState
+from jaxdqn.training.evaluation import Episodes
+from jaxdqn.training.loop import Loop, TrainState, column
+from jaxdqn.training.trainer import TrainersLoop
+from jaxdqn.xla import loops
 
 Arrays = list[Any]
 
 TALLY = ("tally-total", "tally-error")
 """The names of the tally's arrays in a checkpoint."""
+
+
+_LEADING_COLUMNS = (
+    "episode_return",
+    "episode_length",
+    "episodes",
+    "eval_return",
+    "eval_length",
+    "eval_cut",
+    "eval_episodes",
+    "loss",
+)
 
 
 class RunState(NamedTuple):
@@ -109,27 +122,23 @@ class Program:
     """`start`, `restart`, `advance` and `evaluate` each take one run's hyperparameters first."""
 
     def __init__(self, settings: Experiment) -> None:
-        self.settings, self.loop, self.source = settings, Loop(settings), settings.env.source()
+        self.settings, self.loop, self.source = settings, TrainersLoop(settings), settings.env.source()
         self.key = digest(to_table(jax.tree.map(lambda _: 0, settings)), ignore=["steps", "horizon", "name"])
         self.hyper = hyperparameters(settings)
-        if self._overrides("init") and settings.start_from.dir:
-            raise InputError("cannot be used with a Trainer that has an `init` of its own.", "start_from")
-        self.first_iteration = self.loop.warmup if self._overrides("init") else 0
-
         seed, iteration = np.uint32(0), np.int32(0)
         self._start = _Traced(self._first_state, self.hyper, seed, None)
-        self.weights: Weights = self.typed_state.agent.online
+        self.weights: Weights = without_parts(self.typed_state.agent.online)
         if settings.start_from.dir:
             self._start = _Traced(self._first_state, self.hyper, seed, self.weights)
+
         arguments = self.hyper, self._start.result, iteration
-        self.collect = _Traced(functools.partial(self._phase, Loop.collect), *arguments)
-        learn = Loop.trainers_step if self._overrides("step") else Loop.learn
-        self.learn = _Traced(functools.partial(self._phase, learn), *arguments)
-        self.jaxprs = [self._start.jaxpr, self.collect.jaxpr, self.learn.jaxpr]
-        if self._overrides("evaluate"):
-            self.jaxprs.append(_Traced(self._play, *arguments).jaxpr)
+        traced = functools.cache(lambda phase: _Traced(functools.partial(self._phase, phase), *arguments))
+        self.collect, self._phases = traced(Loop.collect), list(map(traced, self.loop.phases))
+        self.learn = self._phases[-1]
         self._measure = _Traced(self._measures, *arguments)
         self.measured = list(self._measure.result)
+        self.jaxprs = [self._start.jaxpr, self.collect.jaxpr, self.learn.jaxpr]
+        self.jaxprs += [_Traced(self._play, *arguments).jaxpr] if self.loop.has_users_evaluation else []
         self.jaxprs += [self._measure.jaxpr] if self.measured else []
 
         self.played = list(self.collect.result[1])
@@ -139,15 +148,18 @@ class Program:
         self.carry = RunState(self._start.result, jax.eval_shape(lambda: Tally.empty(len(self.tallied))))
         self._names = [*array_names(self.typed_state), *TALLY]
 
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self.settings), method) is not getattr(Trainer, method)
+    @property
+    def columns(self) -> list[str]:
+        """The columns of metrics.csv that this program fills, in order."""
+        leading = [name for name in _LEADING_COLUMNS if name != "eval_episodes" or self.loop.rounds.budget]
+        later = [*self.learned, *self.gauges, *map(column, self.played), *self.measured]
+        return list(dict.fromkeys(["updates", *leading, *later]))
 
     def _bind(self, hyper: Arrays) -> Loop:
-        return Loop(jax.tree.unflatten(jax.tree.structure(self.settings), hyper))
+        return TrainersLoop(jax.tree.unflatten(jax.tree.structure(self.settings), hyper))
 
     def _first_state(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
-        loop = self._bind(hyper)
-        state = loop.trainer.init(seed) if self._overrides("init") else loop.start(seed, weights)
+        state = self._bind(hyper).start(seed, weights)
         self.typed_state: TrainState = _abstract(state)
         return _plain(state)
 
@@ -172,6 +184,7 @@ class Program:
     def for_retrial(self, carry: RunState, policy: Weights) -> Arrays:
         """A state whose evaluation plays `policy`, on episodes that no evaluation in training has played."""
         state = self._view(carry)
+        policy = policy._replace(params=state.agent.online.params | policy.params)  # with the parts' own
         agent = state.agent._replace(online=policy)
         if self.settings.eval.network == "target":
             agent = agent._replace(target=policy.params, target_state=policy.state)
@@ -201,12 +214,9 @@ class Program:
 
     def iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: RunState) -> RunState:
         state, metrics = carry.state, {COLLECTS: 1, LEARNS: learning}
-        if not (learning and self._overrides("step")):
-            state, played = self.collect(hyper, state, iteration)
-            metrics |= played
-        if learning:
-            state, learned = self.learn(hyper, state, iteration)
-            metrics |= learned
+        for phase in self._phases if learning else [self.collect]:
+            state, more = phase(hyper, state, iteration)
+            metrics |= more
         values = jnp.array([metrics.get(name, 0) for name in self.tallied], jnp.float32)
         return RunState(state, carry.tally.add(values))
 
@@ -249,11 +259,7 @@ class Program:
         return self._bind(hyper).measure(self.typed(state), iteration)
 
     def _play(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Episodes:
-        loop, typed = self._bind(hyper), self.typed(state)
-        key = loop.evaluation_key(typed.seed, iteration)
-        if self._overrides("evaluate"):
-            return loop.trainer.evaluate(typed, key)
-        return loop.evaluate(typed, key, is_final=iteration == loop.iterations)
+        return self._bind(hyper).evaluate(self.typed(state), iteration)
 
     def probe(self, settings: Experiment, weights: Weights, observations: Arrays) -> jax.Array:
         """[rows, A] the values that a run with these settings gives, for a policy's `Probe`."""

@@ -14,7 +14,7 @@ from jaxdqn.errors import InputError, RunError
 from jaxdqn.store import journal, lock, policies, tables
 from jaxdqn.store.files import PARTIAL, read_if_there, replace_file
 from jaxdqn.store.journal import METRICS, RECORD, RecordedRows, Row, journal_path
-from jaxdqn.store.manifest import NAME, Manifest, Stamp, TableStamp
+from jaxdqn.store.manifest import NAME, Manifest, Prefix, TablePrefix
 from jaxdqn.store.migrations import IMPORTED
 
 CONFIG = "config.toml"
@@ -58,13 +58,13 @@ class Directory:
     def __init__(self, path: Path, manifest: Manifest, held: filelock.BaseFileLock, runs: Collection[int]) -> None:
         """`runs` are those to be trained or mended."""
         self.path, self.manifest, self._lock = path, manifest, held
-        vouched = tables.runs_vouched_for(path, manifest)
-        self._first = vouched if min(runs) >= vouched else 0  # metrics.csv is kept up to this run's rows
+        in_place = tables.runs_in_place(path, manifest)
+        self._first = in_place if min(runs) >= in_place else 0  # metrics.csv is kept up to this run's rows
         history = RecordedRows(path, manifest, range(self._first, len(manifest.runs)))
         rows = history.rows
         self._imported = {run: rows[run] for run in history.unrecorded}
         self._journal = 1 + max((number for run in manifest.runs for number in run.journals), default=IMPORTED)
-        self._written = Stamp()  # of this start's journal
+        self._written = Prefix()  # of this start's journal
 
     def incomplete(self) -> list[int]:
         """The runs that had only metrics.csv for a record, and whose result it has no rows up to."""
@@ -101,7 +101,7 @@ class Directory:
                     kept = policies.Kept(self.path, run)
                     kept.discard(later for later in kept.steps() if later > step)
             if not self._first:
-                manifest.table = TableStamp()
+                manifest.table = TablePrefix()
             self.write_results()
             replace_file(self.path / CONFIG, tomli_w.dumps(config).encode())
             tables.write_metrics(self.path, manifest)
@@ -112,7 +112,7 @@ class Directory:
         replace_file(self.path / RECORD / f"imported-{self._journal}.csv", read_if_there(self.path / METRICS))
         line = journal.encode(rows)
         replace_file(journal_path(self.path, self._journal), line)
-        self.manifest.journals[self._journal] = Stamp().followed_by(line)
+        self.manifest.journals[self._journal] = Prefix().followed_by(line)
         for run in self._imported:
             self.manifest.runs[run].journals = {self._journal: 0}
         names = dict.fromkeys([*self.manifest.columns, *(name for row in rows for name in row)])

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxdqn.errors import InputError
-from jaxdqn.store import migrations
 from jaxdqn.store.files import read_if_there
-from jaxdqn.store.manifest import Manifest, Stamp
+from jaxdqn.store.manifest import Manifest, Prefix
+from jaxdqn.store.metrics_table import table_rows
 
 RECORD = "record"
 METRICS = "metrics.csv"
@@ -55,7 +55,7 @@ class RecordedRows:
         numbers = set().union(*self._journals.values())
         paths = {number: journal_path(directory, number) for number in numbers}
         contents = {number: path.read_bytes() for number, path in paths.items() if path.is_file()}
-        self._contents = {n: data for n, data in contents.items() if manifest.journals.get(n, Stamp()).fits(data)}
+        self._contents = {n: data for n, data in contents.items() if manifest.journals.get(n, Prefix()).fits(data)}
         self._missing = numbers - self._contents.keys()
         self._table = read_if_there(directory / METRICS) if self._missing else b""
         self.unrecorded = [run for run, own in self._journals.items() if not self._missing.isdisjoint(own)]
@@ -72,7 +72,7 @@ class RecordedRows:
     def rows(self) -> dict[int, list[Row]]:
         """Each run's, by step. An `unrecorded` run, whose journal is missing or damaged, has what the table shows."""
         parsed = {number: self._parse(number) for number in self._contents}
-        parsed |= dict.fromkeys(self._missing, _by_run(migrations.table_rows(self._table, self._directory / METRICS)))
+        parsed |= dict.fromkeys(self._missing, _by_run(table_rows(self._table, self._directory / METRICS)))
         found: dict[int, list[Row]] = {}
         for run, journals in self._journals.items():
             rows = found[run] = []

@@ -28,6 +28,9 @@ class StoredPoint(_Model):
     code: str = ""  # its entry in the manifest's `code`
     identity: str = ""  # a digest of what it resolves to, under the request that `Manifest.checked` stands for
     is_exact: bool = True  # whether `env.options` are stored with their types, and large ones by their contents
+    given: list[str] = []  # the dotted keys that the user set. The other `values` came from defaults
+    kept: dict[str, Any] = {}  # those of the defaults that have changed since, which its runs keep
+    release: str = ""  # the version of jaxdqn whose defaults `kept` was found against
     recipes: dict[str, Any] = {}  # by key, how to make again the modules that `values` can only describe
     objects: dict[str, Any] = pydantic.Field(default={}, exclude=True)  # by key, those at hand in this process
 
@@ -60,24 +63,24 @@ class Code(_Model):
     program: str  # of the traced computation; comparable only under the same `runtime`
     source: str  # of the user's own source code
     runtime: str
-    environment: str = ""  # of an environment on the host; comparable only under the same `python`
     python: str = ""
+    host: dict[str, dict[str, str]] = {}  # inventories of the code that runs on the host, under that `python`
 
 
-class Stamp(_Model):
+class Prefix(_Model):
     """Vouches for the start of a file."""
 
     size: int = 0
     crc: int = 0
 
-    def followed_by(self, content: bytes) -> "Stamp":
-        return Stamp(size=self.size + len(content), crc=zlib.crc32(content, self.crc))
+    def followed_by(self, content: bytes) -> "Prefix":
+        return Prefix(size=self.size + len(content), crc=zlib.crc32(content, self.crc))
 
     def fits(self, content: bytes) -> bool:
         return len(content) >= self.size and zlib.crc32(memoryview(content)[: self.size]) == self.crc
 
 
-class TableStamp(Stamp):
+class TablePrefix(Prefix):
     runs: int = 0  # the first so many, whose rows are in that start of metrics.csv
 
 
@@ -95,12 +98,10 @@ class Manifest(_Model):
     runs: list[StoredRun] = []
     code: dict[str, Code] = {}
     checked: str = ""  # a digest of the last request that every point was checked against
-    kept: dict[str, Any] = {}  # defaults that have changed since, which its runs keep unless they are set
-    has_former_defaults: bool = False  # it keeps those in `migrations.former_defaults` too
     fallbacks: Fallbacks = Fallbacks()
     columns: list[str] = []  # of the metrics, in order
-    journals: dict[int, Stamp] = {}  # of what is known to have reached the disk
-    table: TableStamp = TableStamp()
+    journals: dict[int, Prefix] = {}  # of what is known to have reached the disk
+    table: TablePrefix = TablePrefix()
     history: list[dict[str, Any]] = []  # package versions and hardware, at each start that trained
 
     def check_number(self, run: int, directory: Path) -> int:

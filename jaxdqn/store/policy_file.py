@@ -14,12 +14,12 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.errors import InputError
+from jaxdqn.identity.probes import Probe
 from jaxdqn.networks.inputs import Moments
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.probes import Probe
 from jaxdqn.spec import Leaf, Spec
+from jaxdqn.spec.actions import ActionPart, Actions
 from jaxdqn.store import migrations
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxdqn.store.files import read_if_there, replace_file
 from jaxdqn.store.journal import METRICS, RecordedRows, Row
-from jaxdqn.store.manifest import Manifest, TableStamp
+from jaxdqn.store.manifest import Manifest, TablePrefix
 from jaxdqn.store.text import cell
 
 SUMMARY = "summary.csv"
@@ -35,7 +35,7 @@ def metric_lines(manifest: Manifest, rows: Iterable[Row]) -> bytes:
     return as_csv([*manifest.identity(row["run"]).values(), *map(row.get, names)] for row in rows)
 
 
-def _is_stamped(content: bytes, manifest: Manifest) -> bool:
+def _has_known_prefix(content: bytes, manifest: Manifest) -> bool:
     return manifest.table.size > 0 and content.startswith(_header(manifest)) and manifest.table.fits(content)
 
 
@@ -43,22 +43,22 @@ def write_summary(directory: Path, manifest: Manifest) -> None:
     replace_file(directory / SUMMARY, _summary(manifest))
 
 
-def write_metrics(directory: Path, manifest: Manifest) -> TableStamp:
-    """Sorted by run and step. What the stamp vouches for is kept, so adding runs does not redo the old ones."""
-    old, stamp = read_if_there(directory / METRICS), manifest.table
-    start, first = (old[: stamp.size], stamp.runs) if _is_stamped(old, manifest) else (_header(manifest), 0)
+def write_metrics(directory: Path, manifest: Manifest) -> TablePrefix:
+    """Sorted by run and step. What the prefix vouches for is kept, so adding runs does not redo the old ones."""
+    old, prefix = read_if_there(directory / METRICS), manifest.table
+    start, first = (old[: prefix.size], prefix.runs) if _has_known_prefix(old, manifest) else (_header(manifest), 0)
     history = RecordedRows(directory, manifest, range(first, len(manifest.runs)))
     content = start + metric_lines(manifest, (row for rows in history.rows.values() for row in rows))
     if content != old:
         replace_file(directory / METRICS, content)
-    return TableStamp(runs=len(manifest.runs), size=len(content), crc=zlib.crc32(content))
+    return TablePrefix(runs=len(manifest.runs), size=len(content), crc=zlib.crc32(content))
 
 
-def runs_vouched_for(directory: Path, manifest: Manifest) -> int:
-    return manifest.table.runs if _is_stamped(read_if_there(directory / METRICS), manifest) else 0
+def runs_in_place(directory: Path, manifest: Manifest) -> int:
+    return manifest.table.runs if _has_known_prefix(read_if_there(directory / METRICS), manifest) else 0
 
 
 def are_current(directory: Path, manifest: Manifest) -> bool:
-    metrics, stamp = read_if_there(directory / METRICS), manifest.table
-    is_whole = (stamp.runs, stamp.size) == (len(manifest.runs), len(metrics)) and _is_stamped(metrics, manifest)
+    metrics, prefix = read_if_there(directory / METRICS), manifest.table
+    is_whole = (prefix.runs, prefix.size) == (len(manifest.runs), len(metrics)) and _has_known_prefix(metrics, manifest)
     return is_whole and read_if_there(directory / SUMMARY) == _summary(manifest)

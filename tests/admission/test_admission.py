@@ -1,15 +1,17 @@
 import shutil
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 
 import jaxdqn
 from jaxdqn.admission import reconcile
 from jaxdqn.analysis import comparison
-from jaxdqn.runtime import fingerprint
+from jaxdqn.identity import fingerprint
 from jaxdqn.store import lock
-from tests.helpers import contents, fail_at, newest_arrays, policy_bits, snapshot, stop_at, tiny
+from tests.envs.test_gymnasium import Scripted
+from tests.helpers import begin, contents, fail_at, newest_arrays, policy_bits, snapshot, stop_at, tiny
 
 
 def test_a_finished_run_is_left_alone_and_only_new_runs_train():
@@ -61,7 +63,7 @@ def test_a_spent_learning_rate_is_refused_and_its_weights_can_start_a_new_run():
 
 
 def test_nothing_is_overwritten():
-    tiny(callbacks=[stop_at(200)])
+    begin()
     before = snapshot("out")
     with pytest.raises(jaxdqn.InputError, match=r"agent.gamma: 0.99 there, 0.5 now\n  agent.n_step: 5 there, 2 now"):
         tiny(changes={"agent.gamma": 0.5, "agent.n_step": 2})
@@ -97,9 +99,9 @@ def test_edited_code_is_a_changed_setting(capsys):
 
 
 def test_without_out_an_experiment_finds_its_own_directory():
-    path = tiny(None).path
-    assert tiny(None, {"checkpoint.seconds": 1, "agent.gamma": 0.99}, seeds=2).path == path
-    assert tiny(None, {"agent.gamma": 0.5}).path != path
+    path = begin(None).path
+    assert begin(None, {"checkpoint.seconds": 1, "agent.gamma": 0.99}, seeds=2).path == path
+    assert begin(None, {"agent.gamma": 0.5}).path != path
 
 
 def test_an_upgrade_resumes_and_is_recorded_but_does_not_hide_an_edit(monkeypatch):
@@ -107,16 +109,16 @@ def test_an_upgrade_resumes_and_is_recorded_but_does_not_hide_an_edit(monkeypatc
     module = Path("my_optimizer.py")
     module.write_text("import optax\ndef make(lr):\n    return optax.adam(lr)\n")
     changes = {"agent.optimizer": "my_optimizer:make"}
-    tiny(changes=changes, callbacks=[stop_at(200)])
+    begin(changes=changes)
     shutil.copytree("out", "copy")
     upgraded = fingerprint.versions() | {"jax": "99"}
     monkeypatch.setattr(fingerprint, "versions", lambda: upgraded)
     monkeypatch.setattr(fingerprint, "of_program", lambda *_: "traced differently")
-    history = tiny(changes=changes).manifest.history
+    history = begin(changes=changes).manifest.history
     assert "upgrade" in history[1]["notes"][0] and history[1]["versions"]["jax"] == "99"
     module.write_text(module.read_text().replace("adam", "adamax"))
     with pytest.raises(jaxdqn.InputError, match="different code"):
-        tiny("copy", changes)
+        begin("copy", changes)
 
 
 def test_an_edit_that_adds_a_setting_and_a_metric_is_seen_and_can_be_accepted():
@@ -207,3 +209,17 @@ def test_weights_that_would_mean_something_else_cannot_start_a_run(changes, mess
     with pytest.raises(jaxdqn.InputError, match=message):
         tiny("next", settings | {"start_from.dir": "out"})
     assert not Path("next").exists()
+
+
+def test_weights_for_other_keys_or_another_layout_of_actions_cannot_start_a_run_or_be_scored():
+    def make(keys="ab", sizes=(2, 3)):
+        space = gymnasium.spaces.Dict({key: gymnasium.spaces.Box(0, 9, (1,)) for key in keys})
+        return Scripted(space, lambda _: dict.fromkeys(keys, (0,)), gymnasium.spaces.MultiDiscrete(sizes))
+
+    result = tiny(changes={"env.id": make, "steps": 120})
+    for options, message in [({"keys": "bc"}, "keys in its observations"), ({"sizes": (3, 2)}, "parts in its actions")]:
+        with pytest.raises(jaxdqn.InputError, match=message):
+            begin("next", {"env.id": make, "env.options": options, "start_from.dir": "out"})
+        with pytest.raises(jaxdqn.InputError, match=message):
+            jaxdqn.score(result, overrides={"env.options": options})
+    begin("next", {"env.id": make, "start_from.dir": "out", "agent.network.init_bias": 1, "agent.reward_clip": 1})

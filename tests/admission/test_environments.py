@@ -1,9 +1,7 @@
-"""A changed environment never gets the old one's result, and the same one is known again."""
+"""An environment's options are stored, compared and read back by their contents."""
 
 import enum
 import sqlite3
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -14,99 +12,11 @@ import pytest
 import tomli_w
 
 import jaxdqn
+from jaxdqn.identity.inventory import changed as changed_entries
 from jaxdqn.request.request import make_request
 from jaxdqn.settings import to_table
+from tests.admission.test_edits import entries
 from tests.helpers import contents, tiny
-
-CELL = """
-import gymnasium, numpy as np, time
-SCALE, LOG, CALLS = 2, [], {"steps": 0, "fee": 0}
-START, DICE, CACHE = time.time(), np.random.default_rng(), {"seed": 1}
-
-class Rules:
-    @staticmethod
-    def update(agent):
-        agent.bonus = Base.bonus * (time.time() >= START) * (DICE.random() < 2)
-        return CACHE.setdefault(CALLS["steps"] % 7, 1) - CALLS["fee"]
-
-def pay(x):
-    return SCALE * x + 0.25
-
-class Base(gymnasium.Env):
-    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
-    bonus, made = 10, 0
-
-    def reset(self, *, seed=None, options=None):
-        self.data = {"prices": np.loadtxt("prices.txt"), "read at": time.perf_counter()}
-        return np.zeros(1, np.float32), {}
-
-class Once(Base):
-    def __init__(self, size=3):
-        self.size, self.born, self.noise = size, time.perf_counter(), np.random.default_rng()
-        Base.made += 1
-
-    def step(self, action):
-        LOG.append(action)
-        CALLS["steps"] += 1
-        reward = Rules.update(self) * pay(self.size) + self.bonus
-        return np.ones(1, np.float32), reward + self.data["prices"].sum(), True, False, {}
-
-def make():
-    return gymnasium.wrappers.TransformReward(Once(), lambda reward: reward - 7)
-
-gymnasium.registry.pop("Once-v0", None)
-gymnasium.register("Once-v0", make, max_episode_steps=50)
-"""
-EDITS = {
-    "a global": ("SCALE, LOG, CALLS = 2", "SCALE, LOG, CALLS = 3"),
-    "a method named like a dictionary's": ("% 7", "% 8"),
-    "an entry beside one that the code changes": ('"fee": 0', '"fee": 1'),
-    "a helper": ("0.25", "0.5"),
-    "a base class's attribute": ("made = 10", "made = 11"),
-    "a default argument": ("size=3", "size=4"),
-    "a wrapper's function": ("reward - 7", "reward - 8"),
-    "a wrapper": ("Once(), lambda", "gymnasium.wrappers.ClipReward(Once(), 0, 1), lambda"),
-    "the registration": ("steps=50", "steps=51"),
-}
-
-
-def behaviour(cell):
-    exec(cell, {"__name__": "__main__"})  # as a notebook's kernel does
-    return jaxdqn.Env(id="gymnasium:Once-v0").source().behaviour().whole
-
-
-@pytest.fixture(autouse=True)
-def _prices():
-    Path("prices.txt").write_text("1 2")
-
-
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_anywhere_is_seen(edit):
-    assert EDITS[edit][0] in CELL and behaviour(CELL) != behaviour(CELL.replace(*EDITS[edit]))
-
-
-def test_changed_data_is_seen_and_comments_clocks_and_other_processes_are_not():
-    first = behaviour(CELL)
-    assert behaviour("# a comment\n\n" + CELL) == first
-    script = f"{CELL}\nimport jaxdqn; print(jaxdqn.Env(id='gymnasium:Once-v0').source().behaviour().whole)"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == first
-    Path("prices.txt").write_text("1 3")
-    assert behaviour(CELL) != first
-
-
-@pytest.mark.slow
-def test_a_notebook_gets_its_old_result_only_until_it_is_edited():
-    def train():
-        return tiny(None, {"env.id": "gymnasium:Once-v0", "steps": 200})
-
-    notebook = {"__name__": "__main__"}
-    exec(CELL, notebook)
-    first = train()
-    assert train().path == first.path  # although training has changed its counters
-    notebook["CALLS"]["fee"] = 1
-    assert train().summary.eval_return[0] == 6
-    behaviour(CELL.replace(*EDITS["a global"]))
-    assert (first.summary.eval_return[0], train().summary.eval_return[0]) == (12.25, 15.25)
 
 
 def test_options_count_by_their_contents_and_one_that_hides_them_never_counts_as_the_same():
@@ -123,28 +33,8 @@ def test_options_count_by_their_contents_and_one_that_hides_them_never_counts_as
         return classic() if layout is None or not layout.any() else classic("Acrobot-v1")
 
     assert [jaxdqn.Env(id=make, options={"layout": x}).build().spec.num_actions for x in (large, changed)] == [2, 3]
-    source = jaxdqn.Env(id=make, options={"database": sqlite3.connect(":memory:")}).source()
-    assert source.behaviour() != source.behaviour()
-
-
-def test_data_that_hides_its_contents_counts_by_its_effects():
-    def digest(price):
-        notebook = {"__name__": "__main__", "db": sqlite3.connect(":memory:")}
-        notebook["db"].execute(f"create table prices as select {price}")
-        exec(CELL.replace("0.25", "db.execute('select * from prices').fetchone()[0]"), notebook)
-        return jaxdqn.Env(id="gymnasium:Once-v0").source().behaviour().whole
-
-    assert digest(1) == digest(1) != digest(2)
-
-
-def test_a_change_to_gymnasiums_own_game_is_seen(monkeypatch):
-    def digest():
-        return jaxdqn.Env(id=lambda: classic("Acrobot-v1")).source().behaviour().whole
-
-    first = digest()
-    assert digest() == first
-    monkeypatch.setattr("gymnasium.envs.classic_control.AcrobotEnv.LINK_MASS_1", 5.0)
-    assert digest() != first
+    hidden = {"id": make, "options": {"database": sqlite3.connect(":memory:")}}
+    assert changed_entries(entries(**hidden), entries(**hidden)) == ["an option that hides its contents"]
 
 
 def classic(name="CartPole-v1"):

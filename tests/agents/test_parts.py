@@ -8,9 +8,10 @@ import pytest
 import rlax
 
 from jaxdqn import DQN, MLP, PQN, Trainer
+from jaxdqn.agents.ensembles import Ensemble
+from jaxdqn.agents.hooks import Parts
 from jaxdqn.agents.plasticity import Resets
 from jaxdqn.losses import Squared
-from jaxdqn.networks.ensembles import Ensemble
 from tests import toys
 from tests.agents.test_update import COMMON, ENVS, SPEC, TICKS, assert_descended, experience, observed, plain_q
 from tests.helpers import train
@@ -30,7 +31,7 @@ def test_each_member_learns_from_its_own_transitions_target_and_prior():
 
     @jax.jit
     def update():
-        lesson = agent.lesson(SPEC, state, KEY, jnp.int32(TICKS))
+        lesson = Parts(agent, SPEC, state, jnp.int32(TICKS)).lesson(agent.lesson(SPEC, state, KEY, jnp.int32(TICKS)))
         after = agent.learn(SPEC, state, KEY, jnp.int32(TICKS), jnp.int32(0))[0]
         return lesson.batch, lesson.masks, after, agent.q_function(SPEC)(state.online, lesson.batch.obs).q
 

@@ -8,7 +8,7 @@ import rlax
 from jaxdqn import MLP, PQN, Trainer
 from jaxdqn.agents.pqn import lambda_returns
 from jaxdqn.spec import Transition
-from jaxdqn.trainer import Loop
+from jaxdqn.training.loop import Loop
 from tests.helpers import train
 
 

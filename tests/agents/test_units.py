@@ -1,13 +1,14 @@
 """The unit of reward does not matter, and automatic supports cover the returns."""
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxdqn import DQN, MLP, PQN, Agent, Trainer
-from jaxdqn.agents.extents import Evidence
+from jaxdqn.agents.unit import ReturnStats
 from jaxdqn.networks import Categorical, Scalar
 from jaxdqn.spec import Leaf, Spec, Transition
 from tests import toys
@@ -62,17 +63,26 @@ def test_a_support_grows_to_values_that_no_episode_has_earned(head):
 
 
 def test_the_extent_is_a_margin_beyond_discounted_sums_but_never_beyond_what_is_possible():
-    evidence = Evidence.none(2)
+    stats = ReturnStats.empty(2)
     for reward, terminated in [([-5, 0], [0, 0]), ([1, 0], [0, 0]), ([1, -7], [0, 1]), ([1, 0], [0, 0])]:
         step = Transition(None, None, jnp.float32(reward), jnp.array(terminated) > 0, jnp.zeros(2, bool), None)
-        evidence = evidence.with_step(step, gamma=0.9)
-    np.testing.assert_allclose(evidence.extent(jnp.zeros(2), 1), [1.25 * 7, 1.25 * 2.71], rtol=1e-6)
-    np.testing.assert_allclose(evidence.extent(jnp.array([9.0, 4]), 1), [9, 4])
+        stats = stats.with_step(step, gamma=0.9)
+    np.testing.assert_allclose(stats.extent(jnp.zeros(2), 1), [1.25 * 7, 1.25 * 2.71], rtol=1e-6)
+    np.testing.assert_allclose(stats.extent(jnp.array([9.0, 4]), 1), [9, 4])
     last = Transition(None, None, jnp.float32([-7, 3]), jnp.ones(2, bool), jnp.zeros(2, bool), None)
-    np.testing.assert_allclose(Evidence.none(2).with_step(last, gamma=0.9).extent(jnp.zeros(2), 1), [7, 3])
+    np.testing.assert_allclose(ReturnStats.empty(2).with_step(last, gamma=0.9).extent(jnp.zeros(2), 1), [7, 3])
 
 
-@pytest.mark.parametrize("kind", ["scalar", "qr", "iqn"])
+class WithModel(Scalar):
+    """Has layers of its own before and after the built-in ones, and passes their values on."""
+
+    def __call__(self, features, forward):
+        before = nn.Dense(3, name="before")(features)
+        values = super().__call__(nn.relu(before), forward)
+        return values._replace(extra=self.outputs(features, forward, 3) if not self.noisy else before)
+
+
+@pytest.mark.parametrize("kind", ["scalar", "qr", "iqn", WithModel])
 @pytest.mark.parametrize(
     "options", [{}, {"dueling": True, "hidden": [3]}, {"noisy": True, "dueling": True}], ids=range(3)
 )
@@ -82,8 +92,8 @@ def test_a_larger_reward_leaves_both_networks_values_as_they_were(kind, options)
     agent, key = agent.resolve(spec, 100), jax.random.key(0)
 
     def grown(state, size):
-        evidence = state.evidence._replace(largest=jnp.array([0, size]), bound=jnp.array([0, size]))
-        state = agent.prepare(spec, state._replace(evidence=evidence), key, jnp.int32(1))
+        stats = state.parts["unit"]._replace(largest=jnp.array([0, size]), bound=jnp.array([0, size]))
+        state = agent.prepare(spec, state._replace(parts={"unit": stats}), key, jnp.int32(1))
         return state, [agent.q_function(spec)(w, jnp.eye(3), "act", key) for w in (state.online, state.target_weights)]
 
     @jax.jit
@@ -103,17 +113,47 @@ def test_an_explicit_scale_and_support_stay_fixed():
     assert values.unit is None and values.support.tolist() == [-1, 1, 3]
 
 
-def test_an_agent_or_a_head_that_knows_nothing_of_extents_gets_a_fixed_scale_and_support():
-    class OwnLayers(Scalar):
-        def outputs(self, features, forward, per_action):
-            return features[:, :2, None]
+class OwnLayers(Scalar):
+    def outputs(self, features, forward, per_action):
+        return features[:, :2, None]
 
-    class OwnCall(Categorical):
-        def __call__(self, features, forward):
-            return super().__call__(features, forward)
 
-    spec = Spec((Leaf((3,), "float32"),), 2)
-    assert DQN(head=OwnLayers()).resolve(spec, 100).reward_scale == 1
-    for agent in (Agent(head="c51", gamma=0.75), DQN(head=OwnCall(), gamma=0.75)):
-        agent = agent.resolve(spec, 100)
-        assert (agent.reward_scale, agent.head.v_min, agent.head.v_max) == (1, -4, 4)
+class Bounded(Scalar):
+    def __call__(self, features, forward):
+        values = super().__call__(features, forward)
+        return values._replace(q=jax.nn.sigmoid(values.q))
+
+
+class PassedOn(Categorical):
+    def __call__(self, features, forward):
+        return super().__call__(features, forward)._replace(extra=features)
+
+
+class ReadsItsEnds(Categorical):
+    def __call__(self, features, forward):
+        return super().__call__(features, forward)._replace(extra=features / self.v_max)
+
+
+def test_a_head_follows_the_returns_if_its_values_are_a_built_in_heads_or_it_says_so():
+    def resolved(head):
+        agent = DQN(head=head, gamma=0.75).resolve(Spec((Leaf((3,), "float32"),), 2), 100)
+        return agent.reward_scale, getattr(agent.head, "v_max", None)
+
+    assert resolved(OwnLayers()) == resolved(Bounded()) == (1, None) and resolved(ReadsItsEnds()) == (1, 4)
+    assert resolved(WithModel()) == ("auto", None) and resolved(PassedOn()) == ("auto", "auto")
+    assert resolved(type("Declared", (OwnLayers,), {"has_free_unit": True})()) == ("auto", None)
+
+
+def test_an_agent_that_writes_observe_anew_still_follows_the_returns():
+    class Idle(Agent):
+        def updates(self):
+            return 1
+
+        def observe(self, spec, state, step, tick):
+            return state
+
+        def learn(self, spec, state, key, tick, updates):
+            return state, {}
+
+    trainer = Trainer({"id": toys.endless(), "params": {"bonus": 99}}, agent=Idle(gamma=0.5, **SMALL), steps=160)
+    np.testing.assert_allclose(train(trainer)[0].agent.online.extent, [0, 100 / (1 - 0.5)])

@@ -1,10 +1,13 @@
 """What a report makes for a paper, and the files of other people's numbers that it reads."""
 
 import csv
+import importlib
 import statistics
 import sys
 from pathlib import Path
 
+import gymnasium
+import gymnax
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,7 +17,7 @@ from PIL import Image
 
 import jaxdqn
 from jaxdqn import cli
-from jaxdqn.analysis import comparison, stats, typesetting
+from jaxdqn.analysis import comparison, matching, stats, typesetting
 from jaxdqn.analysis.peers import read_peers
 from jaxdqn.analysis.reference import read_reference
 from jaxdqn.store.text import shortened
@@ -48,8 +51,8 @@ def test_aggregates_profiles_and_their_intervals_match_a_plain_stratified_bootst
 
 def test_a_reference_keeps_the_numbers_still_when_a_peer_is_added(monkeypatch, capsys):
     write_run("a", {(ENVS[0], "x"): [10, 20, 30, 50], (ENVS[1], "x"): [-20, 0, 10, 20]})
-    Path("reference.csv").write_text("Game,Random,Human\nBreakout,0,40\nAlien,?,?\nPong,-20,20\n")
-    Path("peers.csv").write_text("env,DQN,x\nBreakout,80,1\npong,0,\n")
+    Path("reference.csv").write_text("Game,Random,Human\nBreakout-MinAtar,0,40\nAlien,?,?\nPong,-20,20\n")
+    Path("peers.csv").write_text("env,DQN,x\nBreakout (MinAtar),80,1\npong,0,\n")
     alone = jaxdqn.report("a", reference="reference.csv").aggregate
     expected = plainly([[0.25, 0.5, 0.75, 1.25], [0, 0.5, 0.75, 1]])
     assert alone.iloc[0][["normalised_iqm", "median", "mean", "optimality_gap"]].tolist() == [*expected.values()][:4]
@@ -140,13 +143,13 @@ def test_a_file_as_people_save_it_gives_the_same_numbers(saved):
         Path("f.csv").write_bytes(TYPED[saved](text))
         return "f.csv"
 
-    reference = read_reference(read("env,low,high\nBreakout,0.5,1234.5\nPong,-20.75,14\n"), ENVS)
+    reference = read_reference(read("env,low,high\nBreakout-MinAtar,0.5,1234.5\nPong,-20.75,14\n"), ENVS)
     assert [reference[env] for env in ENVS] == [(0.5, 1234.5), (-20.75, 14)]
     for text in (
-        "env,agent,score\nBreakout,Café,1234.5\nPong,Café,-20.75\nPong,Café,3\nAlien,Café,1\n",
-        "env,Café\nBreakout,1234.5\nPong,-20.75\nPong,3\n",
-        "env,agent,seed,score,std\n,,-,-,-\nBreakout,Café,0,1234.5,1\nPong,,0,-20.75,2\n,,1,3,3\n,,mean,-9,4\n",
-        "agent,steps,Breakout,Pong\nCafé,10M,1234.5,-20.75\nCafé,10M,n/a,3\n",
+        "env,agent,score\nBreakout-MinAtar,Café,1234.5\nPong,Café,-20.75\nPong,Café,3\nAlien,Café,1\n",
+        "env,Café\nBreakout-MinAtar,1234.5\nPong,-20.75\nPong,3\n",
+        "env,agent,seed,score,std\n,,-,-,-\nBreakout-MinAtar,Café,0,1234.5,1\nPong,,0,-20.75,2\n,,1,3,3\n,,mean,-9,4\n",
+        "agent,steps,Breakout-MinAtar,Pong\nCafé,10M,1234.5,-20.75\nCafé,10M,n/a,3\n",
     ):
         found = [(x.env, x.setting, x.scores.tolist()) for x in read_peers(read(text), ENVS)]
         assert found == [(ENVS[0], "Café", [1234.5]), (ENVS[1], "Café", [-20.75, 3])]
@@ -197,7 +200,10 @@ def test_an_unclear_file_is_refused_with_its_cause(content, message):
         ("env,agent,score\n,A,1\nPong,A,2\n", "line 2: this row names no env"),
         ("env,step,score\nPong,0.125,1\n", "not clearly a count"),
         ('env,score,note\nPong,1,"x\nPong,2,y\n', "Close its quotes"),
-        ("env,score\nBreakout,1\n", "could be Breakout-MinAtar or ALE/Breakout-v5"),
+        ("env,score\nBreakout,1\n", "another suite's game of that name. If it is this one, write 'Breakout-MinAtar'"),
+        ("agent,Pong\nDQN,1\nTotal,1\n", "line 3: 'Total' may sum up other scores"),
+        ("env,DQN,Mean\nPong,1,1\n", "'Mean' may sum up other scores"),
+        ("env,DQN,DQN std\nPong,1,1\n", "'DQN std' may sum up other scores"),
         ("env,score\nPonk,1\n", "no results on Pong. Did you mean 'Ponk'"),
     ],
 )
@@ -213,3 +219,41 @@ def test_with_a_reference_a_diverged_run_counts_the_same_beside_any_baseline():
     groups = comparison.groups_of([jaxdqn.load_result(name) for name in "ab"])
     assert comparison.entries_of(groups, lows={"one": 0})[0].scores.tolist() == [0, 10, 11]
     assert comparison.entries_of(groups)[0].scores.tolist() == [-100, 10, 11]
+
+
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [
+        ("Breakout-MinAtar", "breakout"),
+        ("gymnasium:ALE/Freeway-v5", "Freeway"),
+        ("Pong-misc", "Pong"),
+        ("jumanji:Tetris-v0", "Tetris"),
+    ],
+)
+def test_a_name_that_several_suites_have_is_refused_with_the_id_to_write(env, name):
+    with pytest.raises(jaxdqn.InputError, match=f"write '{env}'"):
+        read_reference({name: (0, 1)}, [env])
+    assert read_reference({env: (0, 1), "Alien": (0, 2)}, [env]) == {env: (0, 1)}
+
+
+def test_a_game_is_not_taken_for_an_agent():
+    Path("f.csv").write_text("name,score\nCartPole,1\nAcrobot,2\n")
+    with pytest.raises(jaxdqn.InputError, match="line 2: 'CartPole' is an environment"):
+        read_peers("f.csv", ["CartPole-v1"])
+
+
+@pytest.mark.parametrize("near", ["CartPole", "CartPole-v0", "CratPole-v1", "Cartpol", "CartPole (tuned)"])
+def test_a_row_that_is_left_out_for_a_near_miss_is_named(near):
+    Path("f.csv").write_text(f"env,agent,score\nCartPole-v1,A,1\n{near},B,2\nAcrobot-v1,A,3\n")
+    with pytest.warns(UserWarning, match="is left out. If it means CartPole-v1") as said:
+        assert [entry.setting for entry in read_peers("f.csv", ["CartPole-v1"])] == ["A"]
+    assert len(said) == 1 and near in str(said[0].message)
+
+
+def test_ataris_other_games_are_no_near_misses_and_every_shared_name_is_listed():
+    importlib.import_module("ale_py")
+    atari = [name for name in gymnasium.registry if name.startswith("ALE/")]
+    for env in ("gymnasium:ALE/Asterix-v5", "gymnasium:ALE/Boxing-v5", "gymnasium:ALE/Pong-v5"):
+        assert [name for name in atari if matching._is_near(name[4:-3], env)] == [env.removeprefix("gymnasium:")]
+    shared = {*map(matching._bare, atari)} & {*map(matching._bare, gymnax.registered_envs)}
+    assert "breakout" in shared and shared <= matching.IN_SEVERAL_SUITES

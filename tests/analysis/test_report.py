@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 import jaxdqn
 from jaxdqn.admission.reconcile import register
 from jaxdqn.analysis import comparison, stats
-from jaxdqn.analysis.results import Result
 from jaxdqn.request.request import make_request
+from jaxdqn.saved.results import Result
 from jaxdqn.store.manifest import Manifest
 from tests.analysis.invented import write_run
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxdqn
-from jaxdqn import loops
 from jaxdqn.analysis import comparison
 from jaxdqn.runtime import plan
+from jaxdqn.xla import loops
 from tests.helpers import OLDER_EMITTERS, TINY, as_on_a_gpu, contents, finish, policy_bits, spawn, stop_at, tiny, train
 
 CNN = {"env.id": "Breakout-MinAtar", "agent.network": "cnn", "steps": 600}
@@ -95,7 +95,7 @@ def test_the_accelerators_layout_trains_resumes_and_moves(monkeypatch):
     reference = tiny("narrow", seeds=5)
     with monkeypatch.context() as patch:
         patch.setattr(plan, "capacity", lambda program: plan.Capacity(2, 3))
-        patch.setattr("jaxdqn.loops.blocks_for", lambda *_: loops.Blocks(8, True, loops.MOST_AHEAD))
+        patch.setattr("jaxdqn.xla.loops.blocks_for", lambda *_: loops.Blocks(8, True, loops.MOST_AHEAD))
         for module in ("runtime.compiled", "driver.wave"):
             patch.setattr(f"jaxdqn.{module}.most_spans", lambda _: 1)
         as_on_a_gpu(patch)

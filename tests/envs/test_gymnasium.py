@@ -298,7 +298,6 @@ def test_an_object_is_copied_unless_its_copies_would_lose_a_change():
     env = gymnasium.make("ALE/Pong-v5", obs_type="ram")
     assert jaxdqn.Env(id=env).build().spec.num_actions == 6
     env.unwrapped._frameskip = 2
-    jaxdqn.envs.config.forget_sources()
     with pytest.raises(jaxdqn.InputError, match="copies would lose"):
         jaxdqn.Env(id=env).build()
 

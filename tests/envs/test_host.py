@@ -10,7 +10,7 @@ from PIL import Image
 
 import jaxdqn
 from jaxdqn.envs.host import env as host
-from jaxdqn.trainer import Loop
+from jaxdqn.training.loop import Loop
 from tests import toys
 from tests.helpers import contents, newest_arrays, stop_at, tiny
 

@@ -58,7 +58,6 @@ class Clock:
 def test_a_vector_env_may_share_state_and_is_traced_afresh_after_a_change():
     env = Clock()
     for env.price in (1.0, 5.0):
-        jaxdqn.envs.config.forget_sources()  # as each run does
         steps = rollout(env, 2, frame_skip=2)
         assert steps.obs.dtype == np.float32 and steps.obs.ravel().tolist() == [2, 4]
         assert (steps.reward == 2 * env.price).all()

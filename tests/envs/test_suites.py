@@ -8,7 +8,7 @@ from PIL import Image
 
 import jaxdqn
 from jaxdqn.replay import Replay
-from jaxdqn.trainer import Loop
+from jaxdqn.training.loop import Loop
 from tests.helpers import contents, stop_at
 
 pytestmark = pytest.mark.slow

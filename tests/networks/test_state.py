@@ -64,7 +64,7 @@ def test_only_the_learning_pass_uses_its_batch_and_dropout(network):
         head = {"Dense_0": {"kernel": jnp.eye(3, 2), "bias": jnp.zeros(2)}}
         weights = weights._replace(params=weights.params | {"head": head})
         weights = weights._replace(state=q_function.updated_state(weights, OBS, KEY))
-        nets = Nets(q_function, weights, weights, KEY, None, {})
+        nets = Nets(q_function, weights, weights, KEY, None, {}, 0)
         trips = jax.lax.map(lambda key: nets.online(OBS, key).q, jax.random.split(nets.key))
         steady = [nets.target(OBS), nets.frozen(OBS), q_function(weights, OBS, "act", KEY), q_function(weights, OBS)]
         return [nets.online(OBS).q, nets.online(OBS).q, *trips], [values.q for values in steady]

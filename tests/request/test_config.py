@@ -3,6 +3,9 @@ import json
 import tomllib
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 import tomli_w
@@ -14,6 +17,8 @@ from jaxdqn.request.presets import presets
 from jaxdqn.request.request import make_request
 from jaxdqn.request.sweep import to_sweep
 from jaxdqn.store.manifest import Manifest
+from jaxdqn.training.loop import Loop
+from tests.agents.test_update import COMMON, SPEC, TICKS, experience, observed
 from tests.helpers import contents, tiny
 
 CLEAN = 'steps = 1000000\n[env]\nid = "CartPole-v1"\n[agent]\nlr = 1.0\n'
@@ -131,8 +136,41 @@ def test_a_users_optimiser_may_depend_on_the_parameters_names():
         labels = {"torso": "free", "head": "free", frozen: "frozen"}
         return optax.multi_transform({"free": optax.sgd(lr), "frozen": optax.set_to_zero()}, labels)
 
-    agent = jaxdqn.DQN(optimizer=freezing, optimizer_options={"frozen": "torso"})
-    assert jaxdqn.Trainer("CartPole-v1", agent=agent).resolve().agent.optimizer is freezing
+    agent = jaxdqn.DQN(**COMMON | {"optimizer": freezing}, optimizer_options={"frozen": "torso"}).resolve(SPEC, 100)
+    before = observed(agent, experience())
+    after = jax.jit(lambda: agent.learn(SPEC, before, jax.random.key(0), jnp.int32(TICKS), jnp.int32(0))[0])()
+    moved = jax.tree.map(lambda a, b: bool((a != b).any()), before.online.params, after.online.params)
+    assert not any(jax.tree.leaves(moved["torso"])) and all(jax.tree.leaves(moved["head"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("sgd", {"momentum": 0.5}), ("adamw", {"weight_decay": 0.5}), ("rmsprop", {"eps": 0.5})]
+)
+def test_an_optimiser_from_a_file_steps_as_optaxs_does(name, options):
+    lines = "".join(f"optimizer_options.{key} = {value}\n" for key, value in options.items())
+    ours = request(f'{CLEAN}optimizer = "{name}"\n{lines}').base.agent.built_optimizer
+    theirs, params = getattr(optax, name)(0.25, **options), jnp.array([1.0, -2.0])
+    state, their_state = ours.init(params), theirs.init(params)
+    for grads in (params, params**2):
+        found, state = ours.update(grads, state, params, 0.25)
+        expected, their_state = theirs.update(grads, their_state, params)
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "preset", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("craftax")) for name in presets()]
+)
+def test_every_preset_resolves_and_builds_its_network(preset):
+    pytest.importorskip("craftax" if preset.startswith("craftax") else "jax")
+    asked = make_request(preset, {})
+    loop = Loop(asked.base.update(asked.points[-1]).resolve())
+    q_function = loop.agent.q_function(loop.spec)
+
+    def values(key):
+        return q_function.step(q_function.init(key), q_function.start(2), loop.spec.zeros(2))[1].q
+
+    assert jax.eval_shape(values, jax.random.key(0)).shape == (2, loop.spec.num_actions)
+    assert (loop.iterations - loop.warmup) * loop.agent.updates() > 1000
 
 
 def test_the_fixed_presets_exist():

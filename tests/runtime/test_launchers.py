@@ -13,11 +13,11 @@ import jax
 import pytest
 
 import jaxdqn
-from jaxdqn import gpu_support
 from jaxdqn.envs.host import env as host
 from jaxdqn.request.request import make_request
 from jaxdqn.runtime import cluster, devices, footprint, limits, memory, plan
 from jaxdqn.runtime.program import Program
+from jaxdqn.xla import gpu_support
 from tests.helpers import ROOT, TINY, tiny
 
 SLURM = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "3"}

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from jaxdqn.admission.code import code_of
+from jaxdqn.identity import fingerprint
 from jaxdqn.request.request import make_request
-from jaxdqn.runtime import fingerprint
 from jaxdqn.runtime.program import Program
 
 TRACES = Path(__file__).with_name("traces.json")
@@ -25,7 +25,7 @@ CASES = {
 
 
 def trace(preset):
-    return code_of(Program(make_request(preset, CASES[preset]).base.resolve())).program
+    return code_of(Program(make_request(preset, CASES[preset]).base.resolve()))[0].program
 
 
 def libraries():

@@ -1,6 +1,7 @@
 """Directories that earlier releases stored. They are never regenerated."""
 
 import functools
+import importlib
 import json
 import os
 import shutil
@@ -13,18 +14,16 @@ import pytest
 import tomli_w
 
 import jaxdqn
+from jaxdqn.admission import paths
 from jaxdqn.admission.config import config_table
-from jaxdqn.admission.reconcile import former_defaults
-from jaxdqn.agents import Agent
 from jaxdqn.request.request import make_request
 from jaxdqn.settings import fields
 from jaxdqn.store import checkpoints, migrations
-from jaxdqn.store.manifest import Manifest
 from tests.helpers import RESAVED, ROOT, snapshot
 
 FIXTURES = ROOT / "tests" / "fixtures"
 STORED = ["format-1", *(f"0.2.0/{name}" for name in ("inline", "frames", "packed", "pqn", "host"))]
-STORED += ["0.4.0/recurrent", "0.6.0/wide"]
+STORED += ["0.4.0/recurrent", "0.6.0/wide", "0.7.0/wide"]
 
 
 def resume(out, **options):
@@ -176,7 +175,25 @@ def test_an_older_sweep_is_written_out_without_the_settings_that_came_later():
     assert tomllib.loads(tomli_w.dumps(table))["agent"].keys() == other.values["agent"].keys()
 
 
-@pytest.mark.parametrize(("kind", "lr"), [("dqn", 3e-3), ("pqn", 1e-3)])
-def test_each_agent_keeps_its_own_former_rate(kind, lr):
-    asked = make_request(FIXTURES / "0.3.0/defaults/asked.toml", {}).base.replace(agent=Agent.kinds[kind]())
-    assert former_defaults(asked, Manifest(has_former_defaults=True))["agent.lr"] == lr
+def test_a_directory_with_the_users_own_code_is_found_and_resumes_until_that_code_is_edited(monkeypatch):
+    stored = FIXTURES / "0.6.0/own-code"
+    out = Path(shutil.copytree(stored / "run", json.loads((stored / "expected.json").read_text())["directory"]))
+    shutil.copy(stored / "shop.py.txt", "shop.py")
+    monkeypatch.syspath_prepend(Path.cwd())
+    shop, seen = importlib.import_module("shop"), []
+
+    result = shop.train(callbacks=[seen.extend])
+    assert result.path == out and seen[0]["step"] == 100 and result.summary.status[0] == "finished"
+    assert result.manifest.values(0)["agent"]["reward_scale"] == 1
+    assert shop.train(out=out).summary.equals(result.summary)
+    shop.PRICE = 4.0
+    with pytest.raises(jaxdqn.InputError, match="a change in PRICE"):
+        shop.train(out=out)
+
+
+def test_an_older_directory_is_not_taken_for_a_request_that_leaves_its_chosen_setting_unset():
+    expected = json.loads((FIXTURES / "0.6.0/wide/expected.json").read_text())
+    out = Path(shutil.copytree(FIXTURES / "0.6.0/wide/run", expected["directory"]))
+    for dropped, found in [(None, [out]), ("agent.network.hidden", []), ("eval.episodes", [])]:
+        request = make_request("cartpole", {k: x for k, x in expected["overrides"].items() if k != dropped})
+        assert list(paths.from_other_releases(request)) == found

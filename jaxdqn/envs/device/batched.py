@@ -12,8 +12,8 @@ from jaxdqn.envs.base import TimeStep
 from jaxdqn.envs.device import resets
 from jaxdqn.envs.device.game import Game, Move
 from jaxdqn.errors import InputError
-from jaxdqn.precision import in_32_bits
 from jaxdqn.spec import PyTree, Spec
+from jaxdqn.xla.precision import in_32_bits
 
 
 def strong(tree: PyTree) -> PyTree:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdqn.actions import Actions
 from jaxdqn.envs.encoding import Range
 from jaxdqn.errors import InputError
 from jaxdqn.spec import Metrics, PyTree
+from jaxdqn.spec.actions import Actions
 
 NO_LIMIT = 2**31 - 1
 

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from jaxdqn.loops import unrolled
-from jaxdqn.spec import PyTree, where
+from jaxdqn.spec import PyTree
+from jaxdqn.spec.trees import where
+from jaxdqn.xla.loops import unrolled
 
 Reset = Callable[[jax.Array], PyTree]
 """From one key to one environment's observation and state."""

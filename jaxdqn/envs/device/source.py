@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,14 @@ from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.device.batched import Batched, in_own_precision
 from jaxdqn.envs.device.game import Game
 from jaxdqn.envs.encoding import encoded
+from jaxdqn.envs.settings import EnvSettings
 from jaxdqn.envs.source import Source, with_frames
 from jaxdqn.errors import bad_value, suggest
-from jaxdqn.precision import narrow_type
 from jaxdqn.settings import Fixed
-from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, as_given, bounds_of, labels_of
-
-if TYPE_CHECKING:
-    from jaxdqn.envs.config import Env
+from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec
+from jaxdqn.spec.observations import as_given, bounds_of
+from jaxdqn.spec.trees import labels_of
+from jaxdqn.xla.precision import narrow_type
 
 
 def _like(key: str, value: Any, default: Any) -> Any:
@@ -46,7 +46,7 @@ class OnDevice(Source):
         self.game, self._batched = game, batched
         self._specs: dict[str, Spec] = {}
 
-    def resolve_params(self, settings: "Env") -> dict[str, Any]:
+    def resolve_params(self, settings: EnvSettings) -> dict[str, Any]:
         """Every numeric parameter, with the given ones checked and laid over the defaults."""
         game, given = self.game, settings.params
         if not dataclasses.is_dataclass(game.defaults):
@@ -109,7 +109,7 @@ class OnDevice(Source):
             self._specs[key] = Spec(leaves, actions.count, actions=actions, given=given, **known)
         return self._specs[key]
 
-    def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:
+    def build(self, settings: EnvSettings, num_envs: int, filming: bool = False) -> VectorEnv:
         spec = dataclasses.replace(self._spec(settings.params, settings.encoding), num_envs=num_envs)
         return with_frames(self._batched(self.game, self._params(settings.params), spec, not filming), settings)
 

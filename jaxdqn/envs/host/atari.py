@@ -2,24 +2,23 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
-from jaxdqn.content import digest_of
 from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.host.env import HostEnv, Session
 from jaxdqn.envs.host.outside import Outside
-from jaxdqn.envs.source import Behaviour, Source
+from jaxdqn.envs.host.stepping.group import Arrays, Sums
+from jaxdqn.envs.settings import EnvSettings
+from jaxdqn.envs.source import Source
 from jaxdqn.errors import InputError, bad_value, fitting_options
-from jaxdqn.naming import lookup
+from jaxdqn.identity.host_code import HostCode, as_they_are
+from jaxdqn.objects.naming import lookup
+from jaxdqn.settings import AUTOMATIC
 from jaxdqn.spec import Leaf, Spec
-from jaxdqn.stepping.group import Arrays, Sums
-
-if TYPE_CHECKING:
-    from jaxdqn.envs.config import Env
 
 ENTRY_POINT = "ale_py.env:AtariEnv"
 
@@ -57,25 +56,31 @@ class Atari(Outside):
         self._id, self._options, self._raw = registration.id, options, raw and functools.cache(raw)
         self._arguments = {"noop_max": 0, "use_fire_reset": False, **registration.kwargs, **options}
 
-    def resolve(self, settings: "Env") -> dict[str, Any]:
-        """The id's own frame skip and sticky actions, unless the settings have others."""
-        if self._raw and settings.encoding == "raw":
+    def _uses_emulator(self, settings: EnvSettings) -> bool:
+        return not (self._raw and settings.encoding == "raw")
+
+    def frame_defaults(self, settings: EnvSettings) -> dict[str, Any]:
+        if not self._uses_emulator(settings):
+            return super().frame_defaults(settings)
+        skip = self._arguments.get("frameskip", 4)
+        if settings.frame_skip == AUTOMATIC and not isinstance(skip, int):
+            reason = "skips a random number of frames, which the vector emulator cannot. Set env.frame_skip"
+            raise InputError(f"{self._id} {reason}, or use its ALE/...-v5.", "id")
+        return {"frame_skip": skip, "sticky_actions": self._arguments.get("repeat_action_probability", 0.25)}
+
+    def resolve(self, settings: EnvSettings) -> dict[str, Any]:
+        if self._raw and not self._uses_emulator(settings):
             return self._raw().resolve(settings)
         if settings.skip_mode != "repeat":
             raise bad_value("skip_mode", "noop", "Atari's emulator can only repeat the action. Use 'repeat'.")
-        changes = super().resolve(settings)
         for argument, name in _SETTINGS.items():
-            own = self._arguments.get(argument, {"frame_skip": 4, "sticky_actions": 0.25}[name])
-            if name not in settings.given():
-                changes[name] = own
-            elif argument in self._options and own != getattr(settings, name):
-                raise bad_value(f"options.{argument}", own, f"differs from env.{name}. Set only that.")
-        if not isinstance(changes.get("frame_skip", 1), int):
-            reason = "skips a random number of frames, which the vector emulator cannot. Set env.frame_skip"
-            raise InputError(f"{self._id} {reason}, or use its ALE/...-v5.", "id")
-        return changes
+            if self._options.get(argument, getattr(settings, name)) != getattr(settings, name):
+                raise bad_value(
+                    f"options.{argument}", self._options[argument], f"differs from env.{name}. Set only that."
+                )
+        return super().resolve(settings)
 
-    def _make(self, settings: "Env", num_envs: int) -> Any:
+    def _make(self, settings: EnvSettings, num_envs: int) -> Any:
         from ale_py.vector_env import AtariVectorEnv
 
         arguments = {"maxpool": settings.frame_skip > 1, "num_threads": settings.workers, **self._arguments}
@@ -86,18 +91,16 @@ class Atari(Outside):
 
     @functools.cached_property
     def _screen_and_actions(self) -> tuple[Leaf, int]:
-        from jaxdqn.envs.config import Env
-
         with fitting_options(self._options, self._id):
-            envs = self._make(Env(), 1)
+            envs = self._make(EnvSettings(frame_skip=1, sticky_actions=0), 1)
         envs.close()
         if not hasattr(envs.single_action_space, "n"):
             raise InputError("has continuous actions, and DQN needs discrete ones.", "id")
         _, height, width, *colours = envs.single_observation_space.shape
         return Leaf((height, width, *(colours or [1])), "uint8"), int(envs.single_action_space.n)
 
-    def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:
-        if self._raw and settings.encoding == "raw":
+    def build(self, settings: EnvSettings, num_envs: int, filming: bool = False) -> VectorEnv:
+        if self._raw and not self._uses_emulator(settings):
             return self._raw().build(settings, num_envs)
         screen, actions = self._screen_and_actions
         frames = self._arguments.get("max_num_frames_per_episode") or 108_000
@@ -108,6 +111,5 @@ class Atari(Outside):
 
         return HostEnv(begin, np.asarray, self.sized(spec, num_envs))
 
-    def behaviour(self) -> Behaviour:
-        arguments = digest_of(self._arguments).value
-        return Behaviour(arguments, arguments, lookup(ENTRY_POINT))
+    def host_code(self) -> HostCode:
+        return HostCode(as_they_are({"env.options": self._arguments}), entry_point=lookup(ENTRY_POINT))

@@ -19,9 +19,10 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxdqn.envs.base import TimeStep, user_calls
+from jaxdqn.envs.host.stepping.group import Arrays, Sums
 from jaxdqn.errors import InputError
+from jaxdqn.identity.fingerprint import OUR_CALLBACKS
 from jaxdqn.spec import PyTree, Spec
-from jaxdqn.stepping.group import Arrays, Sums
 
 
 class Simulators(Protocol):
@@ -95,11 +96,12 @@ def _call_host(fill: Callable[..., None], shapes: list[jax.ShapeDtypeStruct], me
         fill(np.asarray(message), *outputs)
         return outputs
 
-    return jax.lax.platform_dependent(
-        message,
-        cpu=buffer_callback(in_place, shapes, has_side_effect=True, vmap_method="sequential"),
-        default=functools.partial(io_callback, copying, shapes),
-    )
+    with jax.named_scope(OUR_CALLBACKS):
+        return jax.lax.platform_dependent(
+            message,
+            cpu=buffer_callback(in_place, shapes, has_side_effect=True, vmap_method="sequential"),
+            default=functools.partial(io_callback, copying, shapes),
+        )
 
 
 @dataclasses.dataclass
@@ -137,4 +139,5 @@ class HostEnv:
         return self._call(self._step, jnp.append(state, action))
 
     def close(self, state: PyTree) -> None:
-        io_callback(lambda handle: Session.of(handle).close(), None, state)
+        with jax.named_scope(OUR_CALLBACKS):
+            io_callback(lambda handle: Session.of(handle).close(), None, state)

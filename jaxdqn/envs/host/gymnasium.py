@@ -6,7 +6,7 @@ import functools
 import importlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import gymnasium
@@ -14,26 +14,23 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
-from jaxdqn.content import digest_of, survey
-from jaxdqn.envs import tallies
 from jaxdqn.envs.base import VectorEnv
-from jaxdqn.envs.catalog import MINIGRID_IDS, require
-from jaxdqn.envs.host import atari, behaviour, learning, spaces
+from jaxdqn.envs.host import atari, spaces, trials, wrapper_check
 from jaxdqn.envs.host.env import HostEnv, Session
 from jaxdqn.envs.host.outside import Outside
-from jaxdqn.envs.source import Behaviour, Source
+from jaxdqn.envs.host.stepping.group import Group, Recipe, rendering, shared_generators
+from jaxdqn.envs.host.stepping.workers import Worker, Workers
+from jaxdqn.envs.settings import EnvSettings
+from jaxdqn.envs.source import MINIGRID_IDS, Source, require
 from jaxdqn.errors import InputError, bad_value, suggest, under
-from jaxdqn.naming import import_from_here, lookup
+from jaxdqn.identity.host_code import HostCode
+from jaxdqn.objects.content import digest_of, generators_in
+from jaxdqn.objects.naming import import_from_here, lookup
 from jaxdqn.spec import PyTree, Spec
-from jaxdqn.stepping.group import Group, Recipe, rendering, shared_generators
-from jaxdqn.stepping.workers import Worker, Workers
-
-if TYPE_CHECKING:
-    from jaxdqn.envs.config import Env
 
 
 class Gymnasium(Outside):
-    def __init__(self, make: behaviour.Make, origin: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, make: trials.Make, origin: Any, options: Mapping[str, Any]) -> None:
         """`origin` is what `make` was made from: a registration, a function or an object."""
         self._make, self._origin, self._options = make, origin, options
         self._specs: dict[str, tuple[Spec, Callable[[np.ndarray], Any]]] = {}
@@ -44,17 +41,17 @@ class Gymnasium(Outside):
 
     def _spec(self, encoding: str) -> tuple[Spec, Callable[[np.ndarray], Any]]:
         if encoding not in self._specs:
-            with behaviour.trial(self._make) as env:
+            with trials.built(self._make) as env:
                 spec = spaces.spec_of(env, encoding)
                 self._specs[encoding] = spec, spaces.translator(env.action_space, spec.action_parts)
                 self._has_generators = bool(shared_generators(self._make, env))
                 # MiniGrid keeps its own limit.
                 self._limit = getattr(env.spec, "max_episode_steps", None) or getattr(env.unwrapped, "max_steps", None)
             if encoding == "auto":
-                learning.check_wrappers(self._make, env)
+                wrapper_check.check_wrappers(self._make, env)
         return self._specs[encoding]
 
-    def resolve(self, settings: "Env") -> dict[str, Any]:
+    def resolve(self, settings: EnvSettings) -> dict[str, Any]:
         if settings.workers:
             try:
                 cloudpickle.dumps(self._make)
@@ -66,16 +63,12 @@ class Gymnasium(Outside):
 
     def _begin(self, recipe: Recipe, workers: int) -> Session:
         with self._counting:
-            if not self._open:
-                tallies.before_use()
             self._open += 1
         return Session(Workers(recipe, workers, self._idle) if workers else Group(recipe), self._end)
 
     def _end(self) -> None:
         with self._counting:
             self._open -= 1
-            if not self._open:
-                tallies.after_use()
             while self._idle and not self._open:
                 self._idle.pop().stop()
 
@@ -84,7 +77,7 @@ class Gymnasium(Outside):
             return False
         return getattr(self._origin.entry_point, "__module__", "").startswith("gymnasium.")
 
-    def build(self, settings: "Env", num_envs: int, filming: bool = False) -> VectorEnv:
+    def build(self, settings: EnvSettings, num_envs: int, filming: bool = False) -> VectorEnv:
         spec, translate = self._spec(settings.encoding)
         recipe = Recipe(
             make=functools.partial(rendering, self._make) if filming else self._make,
@@ -100,7 +93,7 @@ class Gymnasium(Outside):
         begin = functools.partial(self._begin, recipe, 0 if filming else settings.workers)
         return HostEnv(begin, translate, self.sized(spec, num_envs))
 
-    def usual_limit(self, settings: "Env") -> int | None:
+    def usual_limit(self, settings: EnvSettings) -> int | None:
         self._spec(settings.encoding)
         return -(-self._limit // settings.frame_skip) if isinstance(self._limit, int) and self._limit > 0 else None
 
@@ -110,12 +103,12 @@ class Gymnasium(Outside):
         return group.film if all(np.ndim(frame) in (2, 3) for frame in group.film) else None
 
     def frame_rate(self) -> float | None:
-        with behaviour.trial(self._make) as env:
+        with trials.built(self._make) as env:
             return env.metadata.get("render_fps")
 
-    def behaviour(self) -> Behaviour:
-        found = behaviour.behaviour_of(self._make, self._origin, self._options)
-        return found._replace(code=self._origin.entry_point) if isinstance(self._origin, EnvSpec) else found
+    def host_code(self) -> HostCode:
+        entry_point = self._origin.entry_point if isinstance(self._origin, EnvSpec) else None
+        return HostCode(trials.trials(self._make, self._origin, self._options), self._options, entry_point)
 
 
 def _copy(env: gymnasium.Env, generators: Sequence[Any]) -> gymnasium.Env:
@@ -127,13 +120,13 @@ def _attributes(env: gymnasium.Env) -> str:
     return digest_of({name: value for name, value in vars(env.unwrapped).items() if name != "spec"}).value
 
 
-def adopt(env: Any, factory: behaviour.Make | None) -> Source:
+def adopt(env: Any, factory: trials.Make | None) -> Source:
     if not isinstance(env, gymnasium.Env):
         raise InputError("is already a vector of environments. Pass the function that builds one of them.", "id")
     if factory:
         env.close()
         return Gymnasium(factory, factory, getattr(factory, "keywords", {}))
-    make, advice = functools.partial(_copy, env, survey([env]).generators), "Pass a function that builds it."
+    make, advice = functools.partial(_copy, env, generators_in([env])), "Pass a function that builds it."
     try:
         twin = make()
     except Exception as error:
@@ -173,7 +166,7 @@ def by_registration(spec: EnvSpec, options: Mapping[str, Any]) -> Gymnasium:
         with under("id"):
             spec = dataclasses.replace(spec, entry_point=lookup(spec.entry_point))
         make = functools.partial(gymnasium.make, spec, **options)
-        with behaviour.trial(make):
+        with trials.built(make):
             return Gymnasium(make, spec, options)
     except (gymnasium.error.Error, ImportError) as error:
         raise bad_value("id", f"gymnasium:{spec.id}", str(error)) from None

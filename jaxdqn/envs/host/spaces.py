@@ -13,12 +13,14 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxdqn import words
-from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.envs.encoding import Range, encoded, range_of
+from jaxdqn.envs.host.stepping.group import Field, first_observation
 from jaxdqn.errors import InputError
-from jaxdqn.precision import narrow_type
-from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec, as_given, bounds_of, labels_of
-from jaxdqn.stepping.group import Field, first_observation
+from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec
+from jaxdqn.spec.actions import ActionPart, Actions
+from jaxdqn.spec.observations import as_given, bounds_of
+from jaxdqn.spec.trees import labels_of
+from jaxdqn.xla.precision import narrow_type
 
 
 def _tree(space: gymnasium.Space) -> PyTree:

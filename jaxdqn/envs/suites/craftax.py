@@ -12,12 +12,12 @@ import numpy as np
 import platformdirs
 from craftax.craftax_env import make_craftax_env_from_name
 
-from jaxdqn.actions import Actions
 from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, check_not_passed_over, copy_chain
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import bad_value, suggest
 from jaxdqn.spec import PyTree
+from jaxdqn.spec.actions import Actions
 
 IDS = [f"Craftax-{game}{view}-v1" for game in ("Classic-", "") for view in ("Symbolic", "Pixels")]
 

@@ -9,16 +9,15 @@ import gymnasium
 import jax
 import numpy as np
 
-from jaxdqn.actions import ActionPart, Actions
-from jaxdqn.envs.catalog import check_options
 from jaxdqn.envs.device.batched import in_own_precision
 from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, check_not_passed_over, copy_chain
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
-from jaxdqn.envs.source import Source
+from jaxdqn.envs.source import Source, check_options
 from jaxdqn.envs.suites import plotting, seaquest
 from jaxdqn.errors import InputError, bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
+from jaxdqn.spec.actions import ActionPart, Actions
 
 with plotting.deferred():
     import gymnax

@@ -14,11 +14,13 @@ import numpy as np
 from gymnax.environments.environment import Environment, EnvState
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxdqn.envs.base import TimeStep, learns_statistics
+from jaxdqn.envs.base import TimeStep
 from jaxdqn.envs.device.batched import Batched, in_own_precision, time_step
 from jaxdqn.envs.device.game import Move, copy_chain
+from jaxdqn.envs.wrapper_check import check_wrapper
 from jaxdqn.errors import InputError
-from jaxdqn.spec import PyTree, where
+from jaxdqn.spec import PyTree
+from jaxdqn.spec.trees import where
 
 _TRIAL_STEPS = 64
 
@@ -114,16 +116,15 @@ def _check_successors(env: Any, params: Any, action: Any) -> None:
 
 
 def _check_forgetful(env: Any, params: Any, action: Any) -> None:
-    """Plays two series of episodes that differ only in what was seen long ago."""
     twin = _twin(env, _AlwaysEnds)
     early, late = jax.random.split(jax.random.key(0), (2, 8)), jax.random.split(jax.random.key(1), _TRIAL_STEPS)
 
-    def last(keys: jax.Array) -> PyTree:
+    @jax.jit
+    def last_step(keys: jax.Array) -> list[jax.Array]:
         seen = _play(twin, params, action, jnp.concatenate([keys, late]), lambda obs, reward, *_: (obs, reward))
-        return jax.tree.map(lambda x: x[-1], seen)
+        return [x[-1] for x in jax.tree.leaves(seen)]
 
-    if not all(np.allclose(x[0], x[1], equal_nan=True) for x in jax.tree.leaves(jax.jit(jax.vmap(last))(early))):
-        raise learns_statistics(type(env).__name__)
+    check_wrapper(type(env).__name__, lambda past: jax.device_get(last_step(early[past])))
 
 
 def check(game: Any, action: Any) -> None:

@@ -14,13 +14,13 @@ import numpy as np
 from jumanji import specs, wrappers
 from PIL import Image, ImageSequence
 
-from jaxdqn.actions import ActionPart, Actions
 from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, copy_chain, raw_key, several_players
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import InputError, bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
+from jaxdqn.spec.actions import ActionPart, Actions
 
 _DONE_HERE = (wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
 _UNDECLARED: dict[tuple[Any, ...], Range] = {("Game2048", "board"): Range(0, 17)}  # the tiles' exponents

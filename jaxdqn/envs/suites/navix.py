@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import navix
 
-from jaxdqn.actions import Actions
 from jaxdqn.envs.device.game import Game, Move, check_not_passed_over, raw_key
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
+from jaxdqn.spec.actions import Actions
 
 _FUNCTIONS = {"observation_fn": navix.observations, "reward_fn": navix.rewards, "termination_fn": navix.terminations}
 """Options that take a function, which a config may name."""

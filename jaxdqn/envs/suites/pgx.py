@@ -6,13 +6,12 @@ from typing import Any
 import jax
 import pgx
 
-from jaxdqn.actions import Actions
-from jaxdqn.envs.catalog import check_options
 from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, raw_key, several_players
 from jaxdqn.envs.device.source import OnDevice
-from jaxdqn.envs.source import Source
+from jaxdqn.envs.source import Source, check_options
 from jaxdqn.errors import bad_value, suggest
 from jaxdqn.spec import ACTION_MASK, PyTree
+from jaxdqn.spec.actions import Actions
 
 
 class Pgx(Game):

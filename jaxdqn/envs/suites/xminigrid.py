@@ -10,13 +10,13 @@ import xminigrid
 from xminigrid import wrappers
 from xminigrid.core.constants import NUM_COLORS, NUM_TILES
 
-from jaxdqn.actions import Actions
 from jaxdqn.envs.device.game import Game, Move, copy_chain, raw_key
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
+from jaxdqn.spec.actions import Actions
 
 
 class XMiniGrid(Game):

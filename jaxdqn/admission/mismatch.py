@@ -1,0 +1,7 @@
+"""The refusal after which `run` may try another directory."""
+
+from jaxdqn.errors import InputError
+
+
+class Mismatch(InputError):
+    """The directory holds a different experiment. The message follows the directory's name."""

@@ -1,0 +1,66 @@
+"""A directory keeps the defaults that it began with, when a later release has others.
+
+Each stored point records which keys were set. After an upgrade, its stored values fill the rest wherever today's
+defaults would differ. So a change of defaults needs no entry anywhere.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from jaxdqn.errors import InputError
+from jaxdqn.identity.tables import deciding
+from jaxdqn.objects.dotted import flatten, is_under
+from jaxdqn.request.experiment import Experiment
+from jaxdqn.settings import to_table
+from jaxdqn.store.manifest import StoredPoint
+
+_NOT_OUR_DEFAULTS = ("steps", "horizon", "env.params", "env.options")
+
+
+def given_keys(settings: Experiment) -> set[str]:
+    """The dotted keys that the user has set. Changing one setting of an automatic part does not choose its kind."""
+    table = flatten(to_table(settings, only_given=True))
+    return {key for key, value in table.items() if not (key.endswith(".kind") and value == "auto")}
+
+
+def resolved_with(asked: Experiment, kept: Mapping[str, Any]) -> Experiment:
+    """`asked`, resolved with the `kept` values for those of its settings that are unset."""
+    given = given_keys(asked) if kept else ()
+    kept = {key: value for key, value in kept.items() if key not in given}
+    if not kept:
+        return asked.resolve()
+    known = flatten(to_table(asked))
+    asked = asked.update({key: value for key, value in kept.items() if key in known})
+    resolved = asked.resolve()
+    # The other keys belong to parts that only `resolve` chooses, and it may have chosen others.
+    chosen = flatten(to_table(resolved)).keys() - known.keys()
+    later = {key: value for key, value in kept.items() if key in chosen}
+    return asked.update(later).resolve() if later else resolved
+
+
+def note_upgrade(stored: StoredPoint, asked: Experiment, release: str) -> None:
+    """Finds the values that `stored` must keep under this `release`. `asked` is the same point as it is asked now."""
+    values = deciding(stored.values, _NOT_OUR_DEFAULTS)
+    unset = {key: value for key, value in values.items() if key not in stored.given}
+    set_now = unset.keys() & given_keys(asked)
+    try:
+        while changed := _changed(unset, resolved_with(asked, stored.kept), [*stored.kept, *set_now]):
+            stored.kept = stored.kept | changed  # and these may move other automatic values
+    except InputError:  # today's defaults do not suit it at all
+        stored.kept = unset
+    if not set_now:  # or else a later request, which leaves them unset, shows their defaults
+        stored.release = release
+
+
+def _changed(values: Mapping[str, Any], today: Experiment, ignore: Collection[str]) -> dict[str, Any]:
+    table = flatten(to_table(today))
+    return {key: x for key, x in values.items() if table.get(key, x) != x and not is_under(key, ignore)}
+
+
+def kept_by_all(points: Sequence[StoredPoint]) -> dict[str, Any]:
+    """What a new point of a sweep keeps: the older defaults on which the stored points agree."""
+    found: dict[str, list[Any]] = {}
+    for stored in points:
+        for key, value in stored.kept.items():
+            found.setdefault(key, []).append(value)
+    return {key: values[0] for key, values in found.items() if values.count(values[0]) == len(values)}

@@ -1,0 +1,110 @@
+"""What the first process does before training: check the directory, record the start, and mend what is missing."""
+
+import datetime
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from jaxdqn.admission.admit import Admitted
+from jaxdqn.admission.config import config_table
+from jaxdqn.admission.resumption import find_sources, furthest_step
+from jaxdqn.errors import InputError
+from jaxdqn.identity import fingerprint
+from jaxdqn.request.request import Run
+from jaxdqn.runtime import cluster, devices
+from jaxdqn.snapshots import changed_arrays, read_carries, save_policy
+from jaxdqn.store import lock, policies
+from jaxdqn.store.checkpoints import Catalog, Checkpoint
+from jaxdqn.store.directory import Directory, is_whole, writing
+
+Warn = Callable[[str], None]
+
+
+class Opened(NamedTuple):
+    directory: Directory
+    catalog: Catalog
+    sources: dict[int, Checkpoint]  # of the pending runs that have one
+
+
+def _listed(runs: list[int]) -> str:
+    return ", ".join(map(str, runs[:8])) + (f" and {len(runs) - 8} more" if len(runs) > 8 else "")
+
+
+def _note_start(admitted: Admitted) -> None:
+    admitted.manifest.history.append(
+        {
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "versions": {"python": platform.python_version(), **fingerprint.versions()},
+            "hardware": devices.describe(),
+            "notes": admitted.notes,
+        }
+    )
+
+
+def _recover_policy(admitted: Admitted, run: Run, source: Checkpoint | None) -> bool:
+    """Takes a policy from the checkpoint of its result's step, if there is one."""
+    program, step = admitted.programs[run], admitted.manifest.runs[run.number].step
+    if not source or source.iteration * program.loop.steps_per_iteration != step or changed_arrays(source, program):
+        return False
+    carry = read_carries(admitted.path, program, {run.number: source})[run.number]
+    save_policy(admitted.path, run, program, program.policy(carry))
+    return True
+
+
+def _warn_of_losses(admitted: Admitted, opened: Opened, warn: Warn) -> None:
+    for folder in opened.catalog.damaged:
+        warn(f"Checkpoint {folder} is damaged. Going on from the one before it, or else from the start.")
+    if runs := opened.directory.incomplete():
+        warn(f"metrics.csv was the only record of run {_listed(runs)}, and it has lost rows.")
+    has_result = [run.number for run in admitted.pending if admitted.manifest.runs[run.number].step]
+    if runs := [run for run in has_result if run not in opened.sources]:
+        warn(f"Run {_listed(runs)} has no checkpoint, and trains from the start. Its results stay meanwhile.")
+
+
+def _going_on(admitted: Admitted, sources: Mapping[int, Checkpoint]) -> dict[int, int]:
+    return {run.number: furthest_step(admitted, run, sources.get(run.number)) for run in admitted.pending}
+
+
+@contextmanager
+def opening(admitted: Admitted, warn: Warn) -> Iterator[Opened]:
+    path, manifest, pending = admitted.path, admitted.manifest, admitted.pending
+    with lock.holding(path) as held:
+        concluded = [run for run in admitted.programs if manifest.runs[run.number].status != "pending"]
+        bereft = [run for run in concluded if policies.is_lost(path, run.number)]
+        catalog = Catalog(path)
+        sources = find_sources(admitted, catalog, [*pending, *bereft])
+        directory = Directory(path, manifest, held, [run.number for run in pending or admitted.programs])
+        opened = Opened(directory, catalog, {r.number: sources[r.number] for r in pending if r.number in sources})
+
+        # Nothing has been written so far, and nothing is refused from here on.
+        _warn_of_losses(admitted, opened, warn)
+        if pending or admitted.notes:
+            _note_start(admitted)
+        metrics = [name for program in dict.fromkeys(admitted.programs.values()) for name in program.columns]
+        directory.begin(config_table(admitted.base, manifest), metrics, _going_on(admitted, sources))
+        with writing(path):
+            catalog.tidy()
+        directory.mend_policies([run.number for run in concluded])
+        if runs := [run.number for run in bereft if not _recover_policy(admitted, run, sources.get(run.number))]:
+            warn(f"The policy of run {_listed(runs)} is missing, and no checkpoint has it.")
+        yield opened
+
+
+def mend(admitted: Admitted, warn: Warn) -> None:
+    """With nothing to train, the directory is left alone unless a file that people use is missing or changed."""
+    runs = [run.number for run in admitted.programs]
+    if admitted.is_resized or not is_whole(admitted.path, admitted.manifest, runs):
+        # It may be read-only, or in use for other runs. The results can be read all the same.
+        with suppress(InputError), opening(admitted, warn) as opened:
+            opened.directory.finish()
+
+
+def share_sources(opened: Opened | None) -> dict[int, Checkpoint]:
+    """The checkpoints that the first process found, for every process. A checkpoint of many runs is sent once."""
+    own = opened.sources if opened else {}
+    distinct = {source.folder: source for source in own.values()}
+    indexes = {folder: source.model_dump() for folder, source in distinct.items()}
+    indexes, folders = cluster.from_leader([indexes, [(run, source.folder) for run, source in own.items()]])
+    checkpoints = {folder: Checkpoint(**index) for folder, index in indexes.items()}
+    return {run: checkpoints[folder] for run, folder in folders}

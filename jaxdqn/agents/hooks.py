@@ -1,0 +1,216 @@
+"""Parts of an agent that keep state or have parameters of their own, and how an agent calls them.
+
+N is the number of environments, and B the size of a batch.
+"""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.agents.lessons import Lesson
+from jaxdqn.agents.state import PARTS, AgentState
+from jaxdqn.networks import inputs
+from jaxdqn.networks.predictions import Prediction
+from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.settings import Part
+from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition
+
+
+class Hooks(Part):
+    """A part that the agent calls at each stage of training. Every hook does nothing unless it is overridden."""
+
+    __slots__ = ("_binding",)  # set on a copy by `Parts.bound`
+
+    stream: ClassVar[int | None] = None
+    """What is folded into the agent's keys to give this part's. By default, a hash of the part's name."""
+
+    @property
+    def _parts(self) -> "Parts":
+        return self._binding[0]  # type: ignore[attr-defined]
+
+    @property
+    def _name(self) -> str:
+        return self._binding[1]  # type: ignore[attr-defined]
+
+    @property
+    def state(self) -> PyTree:
+        """The part's own state, as `init` or the last hook returned it."""
+        return self._parts.state.parts[self._name]
+
+    @property
+    def params(self) -> PyTree:
+        """The part's own parameters, which the agent's optimiser trains."""
+        return self.weights.params[PARTS][self._name]
+
+    @property
+    def agent(self) -> Any:
+        """The agent that the part belongs to."""
+        return self._parts.agent
+
+    @property
+    def spec(self) -> Spec:
+        """The environment's `num_envs`, `num_actions` and observations. `spec.zeros(1)` is a batch of one."""
+        return self._parts.spec
+
+    @property
+    def tick(self) -> jax.Array:
+        """The steps that each environment has taken."""
+        return self._parts.tick
+
+    @property
+    def step(self) -> jax.Array:
+        """The steps of all the environments together, at which to read a `Schedule`."""
+        return steps_at(self.spec, self.tick)
+
+    @property
+    def weights(self) -> Weights:
+        """The online network's weights."""
+        return self._parts.state.online
+
+    def scaled(self, obs: PyTree) -> PyTree:
+        """Raw observations [B, ...], as the floats that the agent's network is given."""
+        return inputs.scale(self.spec, self.weights.stats, obs)
+
+    def is_on(self) -> bool:
+        """Whether the hooks are called at all. A part that is off has no state, and is not in the compiled loop."""
+        return True
+
+    def init(self, key: jax.Array) -> PyTree:
+        """The first state: any tree of arrays."""
+        return ()
+
+    def init_params(self, key: jax.Array) -> PyTree:
+        """The first parameters: any tree of float arrays, or None."""
+        return None
+
+    def before_act(self, key: jax.Array, q_function: QFunction) -> tuple[PyTree, QFunction]:
+        """The next state, and the Q-function to act with."""
+        return self.state, q_function
+
+    def after_act(self, values: Prediction) -> PyTree:
+        """The next state, given the values [N, A] that the agent acted on."""
+        return self.state
+
+    def reward(self, step: Transition) -> jax.Array:
+        """The rewards [N] to learn from, in the environment's units. Reported returns do not change."""
+        return step.reward
+
+    def observe(self, step: Transition) -> PyTree:
+        """The next state, given one step of every environment."""
+        return self.state
+
+    def cut(self) -> PyTree:
+        """The next state, when every running episode is abandoned, as on resuming with Gymnasium."""
+        return self.state
+
+    def prepare(self, key: jax.Array, state: AgentState) -> tuple[PyTree, AgentState]:
+        """The part's next state and the agent's, before each iteration's learning."""
+        return self.state, state
+
+    def lesson(self, lesson: Lesson) -> Lesson:
+        """What an update learns from. Change `lesson.batch` to change the transitions."""
+        return lesson
+
+    def own_loss(self, batch: Batch) -> tuple[jax.Array, Metrics] | None:
+        """A loss [B] that trains `params` in each update, and metrics, which are logged as `NAME/metric`."""
+        return None
+
+
+class Addon(Hooks, kind="none"):
+    """A part with state or parameters of its own, such as a learned bonus. Give it a name in `agent.addons`.
+
+    A loss, a bootstrap, an explorer or a target gets the same hooks if it also inherits from `Addon`.
+    """
+
+    kinds: ClassVar[dict[str, type[Any]]] = {}
+
+    def is_on(self) -> bool:
+        return type(self) is not Addon
+
+
+def steps_at(spec: Spec, tick: jax.Array) -> jax.Array:
+    """The steps of all the environments together, once each has taken `tick`. A float cannot overflow."""
+    return jnp.asarray(tick, jnp.float32) * spec.num_envs
+
+
+def _key_for(part: Hooks, key: jax.Array) -> jax.Array:
+    # `split` and random bits count up from 0, so a number from 2^31 on cannot meet them.
+    return jax.random.fold_in(key, part.stream or zlib.crc32(part._name.encode()) | 2**31)
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """An agent's parts at one moment. Each method calls the hook of that name on every part, in order."""
+
+    agent: Any
+    spec: Spec
+    state: AgentState
+    tick: jax.Array
+
+    def bound(self, name: str, part: Any) -> Any:
+        """`part`, able to read its `state` and `params` if it has hooks."""
+        if isinstance(part, Hooks):
+            part = copy.copy(part)
+            object.__setattr__(part, "_binding", (self, name))
+        return part
+
+    def __iter__(self) -> Iterator[Hooks]:
+        return (self.bound(name, part) for name, part in self.agent.parts().items() if name in self.state.parts)
+
+    def _next_states(self, hook: Callable[[Hooks], PyTree]) -> AgentState:
+        return self.state._replace(parts={part._name: hook(part) for part in self})
+
+    def init(self, key: jax.Array) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
+        """Each part's first state, and the first parameters of those that have any."""
+        every = (self.bound(name, part) for name, part in self.agent.parts().items())
+        parts = [part for part in every if part.is_on()]
+        states = {part._name: part.init(_key_for(part, key)) for part in parts}
+        params = {part._name: part.init_params(jax.random.fold_in(_key_for(part, key), 2**31)) for part in parts}
+        return states, {name: tree for name, tree in params.items() if tree is not None}
+
+    def before_act(self, key: jax.Array, q_function: QFunction) -> tuple[AgentState, QFunction]:
+        states = {}
+        for part in self:
+            states[part._name], q_function = part.before_act(_key_for(part, key), q_function)
+        return self.state._replace(parts=states), q_function
+
+    def after_act(self, values: Prediction) -> AgentState:
+        return self._next_states(lambda part: part.after_act(values))
+
+    def reward(self, step: Transition) -> Transition:
+        for part in self:
+            step = step._replace(reward=part.reward(step))
+        return step
+
+    def observe(self, step: Transition) -> AgentState:
+        return self._next_states(lambda part: part.observe(step))
+
+    def cut(self) -> AgentState:
+        return self._next_states(lambda part: part.cut())
+
+    def prepare(self, key: jax.Array) -> AgentState:
+        state = self.state
+        for earlier in self:
+            part = dataclasses.replace(self, state=state).bound(earlier._name, earlier)
+            own, state = part.prepare(_key_for(part, key), state)
+            state = state._replace(parts=state.parts | {part._name: own})
+        return state
+
+    def lesson(self, lesson: Lesson) -> Lesson:
+        for part in self:
+            lesson = part.lesson(lesson)
+        return lesson
+
+    def own_losses(self, batch: Batch) -> tuple[list[jax.Array], Metrics]:
+        """The weighted mean of each loss that a part has, and all their metrics."""
+        losses, metrics = [], Metrics()
+        for part in self:
+            if found := part.own_loss(batch):
+                losses.append(jnp.mean(batch.weight * found[0]))
+                metrics |= {f"{part._name}/{name}": value for name, value in found[1].items()}
+        return losses, metrics

@@ -1,0 +1,63 @@
+"""Notices which files the user's code opens, through Python's audit events."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from jaxdqn.objects.content import is_library_file
+
+_MOST_HASHED = 2**26  # bytes. A larger file counts by its size and its time of modification
+
+
+@dataclasses.dataclass(eq=False)
+class OpenedFiles:
+    read: set[str] = dataclasses.field(default_factory=set)
+    written: set[str] = dataclasses.field(default_factory=set)
+
+    def digests(self) -> dict[str, str]:
+        """By path, of the user's data files: those that were read and not written."""
+        return {path: _digest(path) for path in sorted(self.read - self.written) if _is_data(path)}
+
+
+def _is_data(path: str) -> bool:
+    whole = os.path.abspath(path)
+    is_systems = whole.startswith(("/proc/", "/sys/", "/etc/", "/usr/")) or is_library_file(whole)
+    return os.path.isfile(path) and not is_systems and not path.endswith((".py", ".pyc"))
+
+
+def _digest(path: str) -> str:
+    status = os.stat(path)
+    if status.st_size > _MOST_HASHED or not os.access(path, os.R_OK):
+        return f"{status.st_size} bytes at {status.st_mtime_ns}"
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+_listeners: list[OpenedFiles] = []
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if _listeners and event == "open" and not isinstance(arguments[0], int):
+        path, _, flags = arguments
+        for opened in _listeners:
+            (opened.written if flags & (os.O_WRONLY | os.O_RDWR) else opened.read).add(os.fsdecode(path))
+
+
+@functools.cache
+def _install() -> None:
+    sys.addaudithook(_audit)  # Python cannot remove one, so it is added only when first needed
+
+
+@contextlib.contextmanager
+def watching_files() -> Iterator[OpenedFiles]:
+    _install()
+    _listeners.append(opened := OpenedFiles())
+    try:
+        yield opened
+    finally:
+        _listeners.remove(opened)

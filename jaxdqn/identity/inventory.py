@@ -1,0 +1,78 @@
+"""An inventory of some of the user's objects: a digest of their code, and one of each value that they use, by name.
+
+A value within another is named by a path, such as `PRICES/apple`.
+"""
+
+import functools
+import os
+import types
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from jaxdqn.objects.clocks import is_clock_reading
+from jaxdqn.objects.content import GENERATOR_ATTRIBUTES, Reader, joined
+
+Inventory = dict[str, str]
+VARIES = "varies"
+"""Stands for the digest of a value that is no part of a definition, such as a log, a counter or a clock's reading."""
+CODE = "the code"
+"""The entry for the compiled code of all the user's functions together."""
+
+_DEEPEST, _WIDEST = 3, 100  # a value that is deeper or has more entries gets a single digest
+
+
+def _entries(value: Any) -> Mapping[str, Any] | None:
+    """The values within `value` that are listed one by one, so that an edit of one is seen while another varies."""
+    if isinstance(value, functools.partial):
+        return {"function": value.func, **{str(i): x for i, x in enumerate(value.args)}, **value.keywords}
+    if isinstance(value, types.MethodType):
+        return {"function": value.__func__, "self": value.__self__}
+    if isinstance(value, dict):
+        return {str(key): x for key, x in value.items()} if set(map(type, value)) in ({str}, {int}) else None
+    is_plain = type(value).__reduce_ex__ is object.__reduce_ex__ and type(value).__reduce__ is object.__reduce__
+    is_plain = is_plain and type(value).__getstate__ is object.__getstate__ and type(value).__base__ is not None
+    holds_items = isinstance(value, Iterable | type | types.FunctionType | types.ModuleType)
+    return vars(value) if is_plain and not holds_items and hasattr(value, "__dict__") else None
+
+
+def inventory(
+    objects: Mapping[str, Any], packages: Collection[str] = (), skip: Iterable[Any] = (), logs: Collection[str] = ()
+) -> Inventory:
+    """Of `objects`, by name, and of all that their code refers to.
+
+    `packages` count as the user's although they are installed, and `skip` is not looked into. `logs` are the paths of
+    files that the code writes to, whose names often hold a time.
+    """
+    skipped = list(skip)
+    reader, listed, found = Reader(packages, skipped, lists_all=True), set(map(id, skipped)), Inventory()
+
+    def add(name: str, value: Any, depth: int = 0) -> None:
+        entries = _entries(value) if depth < _DEEPEST and id(value) not in listed else None
+        if is_clock_reading(value) or (isinstance(value, str | os.PathLike) and os.fspath(value) in logs):
+            found[name] = VARIES
+        elif entries is None or len(entries) > _WIDEST:
+            found[name] = joined([reader(value)])
+        else:
+            entries = {key: x for key, x in entries.items() if key not in GENERATOR_ATTRIBUTES}
+            found[name] = joined([reader(type(value)), *(entries if isinstance(value, dict) else ())])
+            for key, entry in entries.items():
+                add(f"{name}/{key}", entry, depth + 1)
+
+    for name, value in objects.items():
+        add(name, value)
+    owners: dict[str, list[int]] = {}
+    for name, owner, value in reader.variables:  # the list grows as they are read
+        if owner not in owners.setdefault(name, []):
+            owners[name].append(owner)
+            add(name + "'" * (len(owners[name]) - 1), value)  # two modules may each have a global of one name
+    return found | {CODE: joined(sorted(reader.functions))}
+
+
+def changed(old: Inventory, new: Inventory) -> list[str]:
+    """The names whose values differ. One within another value may come and go, since that value's entry shows it."""
+
+    def differs(name: str) -> bool:
+        both = old.get(name), new.get(name)
+        return both[0] != both[1] and VARIES not in both and not ("/" in name and None in both)
+
+    return [name for name in old | new if differs(name)]

@@ -1,0 +1,22 @@
+"""What makes two tables of settings the same experiment."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jaxdqn.objects.dotted import flatten, is_under
+
+FREE_KEYS = ("checkpoint", "memory_gb", "env.workers")
+"""Settings that change no result, and so may differ from one start of an experiment to the next."""
+
+
+def deciding(table: Mapping[str, Any], ignore: Collection[str] = ()) -> dict[str, Any]:
+    """`table` by dotted key, less the free keys and everything under `ignore`."""
+    left_out = (*FREE_KEYS, *ignore)
+    return {key: value for key, value in flatten(table).items() if not is_under(key, left_out)}
+
+
+def digest(table: Mapping[str, Any], ignore: Collection[str] = ()) -> str:
+    text = json.dumps(deciding(table, ignore), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,21 @@
+"""Recognises a reading of a clock, such as a global `START = time.time()`, which differs in every process."""
+
+import datetime
+import time
+from typing import Any
+
+import psutil
+
+_STARTED = psutil.Process().create_time() - 2  # the system knows it only to a second or so
+
+
+def is_clock_reading(value: Any) -> bool:
+    """Whether a clock has shown `value` since this process started."""
+    if isinstance(value, datetime.datetime):
+        return value.year >= 2000 and _STARTED <= value.timestamp() <= time.time()
+    if type(value) not in (int, float):
+        return False
+    age = time.time() - _STARTED
+    is_unround = abs(value) < 1e30 and len(repr(value)) > 10  # the monotonic clock passes small numbers too
+    clocks = [time.time(), time.monotonic()] if is_unround else [time.time()]
+    return any(max(now - age, 1) * unit <= value <= now * unit for now in clocks for unit in (1, 1e3, 1e9))

@@ -1,0 +1,1 @@
+"""Exports a saved policy as ONNX."""

@@ -1,0 +1,1 @@
+"""Loads what a run directory holds: results, policies, checkpoints and replay."""

@@ -1,0 +1,1 @@
+"""The fused training loop (act, step, store, learn), and the evaluation of what it learned."""

@@ -1,0 +1,134 @@
+"""Scoring a policy on environments of its own."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from pydantic import Field
+
+from jaxdqn.envs import Env, VectorEnv
+from jaxdqn.explorers import epsilon_greedy
+from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.settings import AUTOMATIC, Count, Duration, OrAuto, Part
+from jaxdqn.spec import PyTree
+from jaxdqn.spec.trees import merge_leading
+from jaxdqn.xla import loops
+
+FINAL_EPISODES, INTERIM_EPISODES = 100, 20
+"""The most that an automatic evaluation plays."""
+
+UNPLAYED = -1
+
+
+class Episodes(NamedTuple):
+    returns: jax.Array  # [episodes]
+    lengths: jax.Array  # [episodes], or UNPLAYED where an automatic evaluation ran out of steps before it
+    cut: jax.Array  # [episodes] true where the step cap ended it
+
+
+class Rounds(NamedTuple):
+    """An evaluation plays `size` episodes side by side, and does so again while its `budget` of steps allows."""
+
+    size: int
+    budget: float | None = None  # of the final evaluation. None for exactly one round
+
+    @property
+    def fitting_episodes(self) -> int:
+        """As many episodes as a final evaluation can afford even if each lasts to its time limit."""
+        return self.size if self.budget is None else self.size * FINAL_EPISODES // INTERIM_EPISODES
+
+    def play(self, one_round: Callable[[jax.Array], Episodes], key: jax.Array, is_final: Any) -> Episodes:
+        if self.budget is None:
+            return one_round(key)
+        wanted = jnp.where(is_final, FINAL_EPISODES, INTERIM_EPISODES)
+        budget, most_rounds = self.budget * wanted / FINAL_EPISODES, wanted // self.size
+
+        def goes_on(so_far: tuple[jax.Array, Episodes]) -> jax.Array:
+            count, episodes = so_far
+            spent = self.size * jnp.maximum(episodes.lengths, 0).max(axis=1).sum(dtype=jnp.float32)
+            return (count < most_rounds) & (spent * (count + 1) <= budget * count)  # with one more like the others
+
+        def another(so_far: tuple[jax.Array, Episodes]) -> tuple[jax.Array, Episodes]:
+            count, episodes = so_far
+            played = one_round(jax.random.fold_in(key, count))
+            return count + 1, jax.tree.map(lambda table, row: table.at[count].set(row), episodes, played)
+
+        shape = FINAL_EPISODES // self.size, self.size
+        empty = Episodes(jnp.zeros(shape, jnp.float32), jnp.full(shape, UNPLAYED, jnp.int32), jnp.zeros(shape, bool))
+        return merge_leading(jax.lax.while_loop(goes_on, another, (jnp.int32(0), empty))[1])
+
+
+class Evaluation(Part):
+    every_steps: Duration = "20%"
+    """Environment steps between evaluations. There is always one at the end."""
+    episodes: OrAuto[Annotated[int, Field(ge=1, le=100_000)]] = AUTOMATIC
+    """Greedy episodes in an evaluation: 100 at the end and 20 before, or [fewer](reports.md#scores) if long."""
+    max_steps: Annotated[int, Field(ge=1, lt=2**31)] = 30_000
+    """Episodes are cut off at this length, and `eval_cut` counts those that were."""
+    network: Literal["online", "target"] = "online"
+    """Which network is evaluated and saved as the policy."""
+    keep: Literal["last", "best", "all"] = "last"
+    """Which evaluated policies [are saved](policies.md#the-best-and-earlier-ones): `last`, `best` too, or `all`."""
+    measure: Any | None = None
+    """A function of `(policy, batch)`, or its name, to [log at each evaluation](inside.md#a-measure-of-your-own)."""
+    measure_size: Count = 1024
+    """The transitions in its batch."""
+
+    def rounds(self, env: Env, horizon: int) -> Rounds:
+        """A round is so small that it fits an interim evaluation's budget even if every episode lasts to its limit."""
+        if self.episodes != AUTOMATIC:
+            return Rounds(self.episodes)
+        source = env.source()
+        budget = max(horizon / 2, 10_000 if source.is_outside else 50_000)
+        longest = min(source.usual_limit(env) or self.max_steps, self.max_steps)
+        fitting = max(budget * INTERIM_EPISODES / FINAL_EPISODES / longest, 1)
+        return Rounds(max(size for size in (1, 2, 4, 5, 10, 20) if size <= fitting), budget)
+
+
+class _Playing(NamedTuple):
+    time: jax.Array
+    state: PyTree
+    obs: PyTree
+    carry: PyTree
+    episodes: Episodes  # so far, with `cut` true for those still running
+
+
+def evaluate(
+    env: VectorEnv,
+    q_function: QFunction,
+    weights: Weights,
+    key: jax.Array,
+    max_steps: int,
+    epsilon: float = 0.0,
+) -> Episodes:
+    """Plays each environment's first episode, whole, so that short episodes count no more than long ones.
+
+    An environment on the host takes no step more than it must.
+    """
+
+    def step(_: Any, now: _Playing) -> _Playing:
+        act_key, env_key = jax.random.split(jax.random.fold_in(step_key, now.time))
+        carry, values = q_function.step(weights, now.carry, now.obs)
+        action = epsilon_greedy(act_key, values, epsilon) if epsilon else values.greedy()
+        state, result = env.step(env_key, now.state, action.astype(jnp.int32))
+        returns, lengths, running = now.episodes
+        counts = running & (now.time < max_steps)
+        episodes = Episodes(
+            returns + jnp.where(counts, result.reward, 0), lengths + counts, running & ~(counts & result.done)
+        )
+        carry = q_function.after(carry, action, result.reward, result.done)
+        return _Playing(now.time + 1, state, result.obs, carry, episodes)
+
+    def goes_on(now: _Playing) -> jax.Array:
+        return (now.time < max_steps) & now.episodes.cut.any()
+
+    # An accelerator waits on the host to learn whether to go on, so it asks once a block. XLA folds this to a constant.
+    block = 1 if env.spec.on_host else jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: loops.BLOCK)
+    reset_key, step_key = jax.random.split(key)
+    zeros = jnp.zeros(env.spec.num_envs, jnp.float32)
+    unplayed = Episodes(zeros, zeros.astype(jnp.int32), zeros == 0)
+    start = _Playing(jnp.int32(0), *env.reset(reset_key), q_function.start(len(zeros)), unplayed)
+    end = jax.lax.while_loop(goes_on, lambda now: jax.lax.fori_loop(0, block, step, now), start)
+    env.close(end.state)
+    return end.episodes

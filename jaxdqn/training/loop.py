@@ -1,0 +1,155 @@
+"""The fused loop: act, step, store, learn. Everything here is pure. N is the number of environments."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdqn.agents.hooks import Parts
+from jaxdqn.agents.state import AgentState, without_parts
+from jaxdqn.errors import InputError, bad_value, under
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.objects.naming import lookup
+from jaxdqn.policy import Policy
+from jaxdqn.spec import Metrics, PyTree, Transition
+from jaxdqn.training.evaluation import Episodes, Rounds, evaluate
+from jaxdqn.training.settings import TrainerSettings
+from jaxdqn.xla import loops
+from jaxdqn.xla.precision import in_32_bits, narrowed
+
+# Every key is folded from (seed, stream, clock), so no cadence of logging or saving changes what is learned.
+_WEIGHTS, _RESET, _ACT, _ENV, _LEARN, _EVAL, _MEASURE = range(7)
+
+
+class TrainState(NamedTuple):
+    seed: jax.Array  # [2] uint32, the run's key
+    agent: AgentState
+    env: PyTree
+    obs: PyTree  # [N, ...]
+    episode_return: jax.Array  # [N] so far
+    episode_length: jax.Array  # [N] so far
+
+
+_ENDED = "#ended/"
+
+
+def is_per_episode(metric: str) -> bool:
+    """Whether `Loop` gives it as a sum over `episodes`."""
+    return metric in ("episode_return", "episode_length") or metric.startswith(_ENDED)
+
+
+def column(metric: str) -> str:
+    """What users call one of `Loop`'s metrics."""
+    return metric.removeprefix(_ENDED)
+
+
+def _key(seed: jax.Array, stream: Any, clock: Any = 0) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), stream), clock)
+
+
+Phase = Callable[[Any, TrainState, jax.Array], tuple[TrainState, Metrics]]
+"""A method of `Loop` that takes the state and the iteration's number."""
+
+
+class Loop:
+    """The pure functions of a resolved `Trainer`. Iterations count from the first one of the warm-up."""
+
+    def __init__(self, trainer: TrainerSettings) -> None:
+        self.trainer, self.agent = trainer, narrowed(trainer.agent)
+        self.env = trainer.env.build()
+        self.spec = self.env.spec
+        self.steps_per_iteration = self.spec.num_envs * self.agent.rollout_steps
+        self.iterations = -(-trainer.steps // self.steps_per_iteration)
+        self.warmup = self.agent.warmup_iterations(self.spec)
+
+    def start(self, seed: Any, weights: Weights | None = None) -> TrainState:
+        if jax.dtypes.issubdtype(jnp.result_type(seed), jax.dtypes.prng_key):
+            seed = jax.random.key_data(seed)
+        elif jnp.ndim(seed) == 0:
+            seed = jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
+        agent = in_32_bits(self.agent.init)(self.spec, _key(seed, _WEIGHTS), weights)
+        zeros = jnp.zeros(self.spec.num_envs, jnp.float32)
+        return TrainState(seed, agent, *self.env.reset(_key(seed, _RESET)), zeros, jnp.zeros_like(zeros, jnp.int32))
+
+    def restart(self, state: TrainState, iteration: jax.Array) -> TrainState:
+        """Begins new episodes, for environments whose state was lost. No transition spans the gap."""
+        tick = iteration * self.agent.rollout_steps
+        env, obs = self.env.reset(_key(state.seed, _RESET, tick))
+        zeros = map(jnp.zeros_like, (state.episode_return, state.episode_length))
+        return TrainState(state.seed, in_32_bits(self.agent.cut)(self.spec, state.agent, tick), env, obs, *zeros)
+
+    @in_32_bits
+    def _observe(self, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
+        step = Parts(self.agent, self.spec, state, tick).reward(step)
+        following = self.agent.observe(self.spec, state, step, tick)
+        parts_have_seen_it = following.parts is not state.parts  # an `observe` that is written anew leaves them out
+        return following if parts_have_seen_it else Parts(self.agent, self.spec, following, tick).observe(step)
+
+    def _advance(self, state: TrainState, tick: jax.Array) -> tuple[TrainState, Metrics]:
+        """One step of every environment."""
+        act_key, env_key = jax.vmap(_key, (None, 0, None))(state.seed, jnp.array([_ACT, _ENV]), tick)
+        agent, action = in_32_bits(self.agent.act)(self.spec, state.agent, state.obs, act_key, tick)
+        env, step = self.env.step(env_key, state.env, action)
+        transition = Transition(state.obs, action, step.reward, step.terminated, step.truncated, step.final_obs)
+        agent = self._observe(agent, transition, tick)
+
+        so_far = state.episode_return + step.reward, state.episode_length + 1
+        at_end = {"episodes": jnp.ones_like(step.reward), "episode_return": so_far[0], "episode_length": so_far[1]}
+        at_end |= {f"{_ENDED}env/{name}": x.reshape(len(x), -1).mean(1) for name, x in step.episode_metrics.items()}
+        at_end = dict(sorted(at_end.items()))  # as JAX orders them, so that a loop adds them up with no shuffle
+        sums = jnp.where(step.done, jnp.stack(list(at_end.values()), dtype=jnp.float32), 0).sum(axis=1)
+        metrics = {
+            f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps for k, v in step.metrics.items()
+        }
+        metrics |= zip(at_end, sums, strict=True)
+        return TrainState(state.seed, agent, env, step.obs, *(jnp.where(step.done, 0, x) for x in so_far)), metrics
+
+    def collect(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
+        """An iteration that only observes."""
+        count = self.agent.rollout_steps
+        if count == 1:
+            return self._advance(state, iteration)
+        return loops.over_clocks(self._advance, state, iteration * count + jnp.arange(count))
+
+    def learn(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
+        tick = (iteration + 1) * self.agent.rollout_steps
+        updates = (iteration - self.warmup) * self.agent.updates()
+        key = _key(state.seed, _LEARN, iteration)
+        agent = in_32_bits(self.agent.prepare)(self.spec, state.agent, key, tick)
+        agent, metrics = in_32_bits(self.agent.learn)(self.spec, agent, key, tick, updates)
+        return state._replace(agent=agent), metrics
+
+    def policy(self, state: TrainState) -> Weights:
+        is_target = self.trainer.eval.network == "target"
+        return without_parts(state.agent.target_weights if is_target else state.agent.online)
+
+    @functools.cached_property
+    def rounds(self) -> Rounds:
+        return self.trainer.eval.rounds(self.trainer.env, int(self.trainer.horizon))
+
+    def evaluate(self, state: TrainState, iteration: jax.Array) -> Episodes:
+        """The evaluation that follows `iteration` iterations."""
+        return self.play(state, _key(state.seed, _EVAL, iteration), is_final=iteration == self.iterations)
+
+    def play(self, state: TrainState, key: jax.Array, is_final: Any = True) -> Episodes:
+        env, q_function = self.trainer.env.build(self.rounds.size), self.agent.q_function(self.spec)
+        play = functools.partial(evaluate, env, q_function, self.policy(state), max_steps=self.trainer.eval.max_steps)
+        return self.rounds.play(play, key, is_final)
+
+    @in_32_bits
+    def measure(self, state: TrainState, iteration: jax.Array) -> Metrics:
+        """What `eval.measure` gives after `iteration` iterations, as scalars under the names of their columns."""
+        settings = self.trainer.eval
+        if settings.measure is None:
+            return {}
+        with under("eval.measure"):
+            if not callable(function := lookup(settings.measure)):
+                raise bad_value("", settings.measure, "expected a function of `(policy, batch)`.")
+        key, tick = _key(state.seed, _MEASURE, iteration), iteration * self.agent.rollout_steps
+        batch = self.agent.sample(self.spec, state.agent, key, tick, settings.measure_size)
+        values = function(Policy(self.agent.q_function(self.spec), self.policy(state)), batch)
+        if not isinstance(values, Mapping):
+            raise InputError("must return a dictionary from names to numbers, such as {'rank': rank}.", "eval.measure")
+        return {f"eval/{name}": jnp.asarray(x, jnp.float32).mean() for name, x in values.items()}
