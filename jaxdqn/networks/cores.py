@@ -1,4 +1,4 @@
-"""Cores: memory between the network and the head. T is the length of a sequence, and B the number of sequences."""
+"""Cores: recurrent layers between the network and the head. Sequences are [T, B]: T steps of B sequences."""
 
 import functools
 from typing import Annotated, Any, ClassVar
@@ -19,12 +19,12 @@ from jaxdqn.spec.trees import where
 
 
 class Core(Part):
-    """A Linen cell, or an NNX cell's class, can stand wherever a Core does."""
+    """The base of recurrent layers. A Linen cell, or an NNX cell's class, is accepted in place of a Core."""
 
     sees_action: bool = False
-    """Add the last action, one-hot, to the features that it reads."""
+    """Append the previous action, one-hot, to the core's input."""
     sees_reward: bool = False
-    """Add the last reward too, clipped and scaled as for learning, and then squashed by a logarithm."""
+    """Append the previous reward too: clipped and scaled as for learning, then squashed by a logarithm."""
 
     def initial(self, rows: int, inputs: int) -> PyTree:
         """The state [rows, ...] with which an episode begins, for features of width `inputs`."""
@@ -33,7 +33,7 @@ class Core(Part):
     def __call__(self, state: PyTree, x: jax.Array, is_first: jax.Array, forward: Pass) -> tuple[PyTree, jax.Array]:
         """The states [T, B, ...] and outputs [T, B, W] after each of the features `x` [T, B, F].
 
-        A step that `is_first` [T, B] must start from the `initial` state. It is called inside a compact Linen module.
+        A step where `is_first` [T, B] must start from the `initial` state. This runs inside a compact Linen module.
         """
         raise NotImplementedError
 
@@ -54,14 +54,14 @@ class _Gated(Core):
     width: Count = 64
     """The size of the state."""
     span: Annotated[float, Field(ge=1), TRAINING_ONLY] = 100.0
-    """At first, each unit forgets over between 1 and this many steps (Tallec and Ollivier 2018)."""
+    """At initialisation, the units' memories last from 1 to this many steps (Tallec and Ollivier 2018)."""
 
-    def _keeping(self) -> jax.Array:
-        """[W] the bias of a gate that keeps the state."""
+    def _keep_bias(self) -> jax.Array:
+        """The initial bias [W] of the gate that keeps the state."""
         return jnp.linspace(0, 1, self.width) * jnp.log(self.span)
 
     def _gate_inputs(self, x: jax.Array, *biases: jax.Array) -> jax.Array:
-        """[T, B, gates·W], as one product for the whole sequence."""
+        """The input's contribution to every gate [T, B, gates·W], as one matmul for the whole sequence."""
         dense = layers.Dense(len(biases) * self.width, bias_init=lambda *_: jnp.concatenate(biases), name="input")
         return dense(x)
 
@@ -90,7 +90,7 @@ class GRU(_Gated, kind="gru"):
 
     def __call__(self, state: State, x: jax.Array, is_first: jax.Array, forward: Pass) -> tuple[State, jax.Array]:
         zeros = jnp.zeros(self.width)
-        gates = self._gate_inputs(x, zeros, self._keeping(), zeros)
+        gates = self._gate_inputs(x, zeros, self._keep_bias(), zeros)
         w = _Weight((self.width, 3 * self.width), name="recurrent")()
         bias = kernels.add_bias(jnp.zeros((*is_first.shape, self.width)), _Weight((self.width,), name="bias")())
         states = recur(_gru_gates, w, state, (gates, bias), is_first)
@@ -111,14 +111,14 @@ class LSTM(_Gated, kind="lstm"):
 
     def __call__(self, state: State, x: jax.Array, is_first: jax.Array, forward: Pass) -> tuple[State, jax.Array]:
         zeros = jnp.zeros(self.width)
-        gates = self._gate_inputs(x, -self._keeping(), self._keeping(), zeros, zeros)
+        gates = self._gate_inputs(x, -self._keep_bias(), self._keep_bias(), zeros, zeros)
         w = _Weight((self.width, 4 * self.width), name="recurrent")()
         states = recur(_lstm_gates, w, state, gates, is_first)
         return states, states[0]
 
 
 def _first_state(cell: nn.Module, inputs: int) -> PyTree:
-    """[1, ...] from a bound cell, whose parameters may decide it. Any noise in it is the same in every episode."""
+    """A bound cell's initial state [1, ...], which may depend on its parameters. Any noise in it has a fixed key."""
     key, shape = jax.random.key(0), (1, inputs)
     if foreign.is_bridged(cell):
         return cell(
@@ -128,7 +128,7 @@ def _first_state(cell: nn.Module, inputs: int) -> PyTree:
 
 
 class _Looped(nn.Module):
-    """Holds a cell's parameters, and applies it as a pure function."""
+    """Scans a user's cell over time. Holds the cell's parameters, and applies the cell as a pure function."""
 
     @nn.compact
     def __call__(self, cell: nn.Module, state: PyTree, x: jax.Array, is_first: jax.Array, forward: Pass) -> Any:
@@ -166,7 +166,7 @@ class Cell(Core, kind="custom"):
         return cell.clone(parent=None)
 
     def initial(self, rows: int, inputs: int) -> PyTree:
-        """Only its shapes count, since the cell's own replaces it at an episode's first step."""
+        """Zeros shaped as the cell's state. The cell's real initial state replaces them at an episode's first step."""
         first = functools.partial(self._linen(inputs).init_with_output, inputs=inputs, method=_first_state)
         likes = jax.eval_shape(first, foreign.streams(None))[0]
         if any(like.shape[:1] != (1,) for like in jax.tree.leaves(likes)):

@@ -49,6 +49,6 @@ class Hadamax(Convolutional, kind="hadamax"):
         blocks = self.by_layer(kernels=self.kernels, pools=self.pools, strides=self.strides)
         for channels, size, pool, stride in blocks:
             left, right = (self.activate(self.conv(x, channels, size)) for _ in range(2))
-            product = kernels.fence(left * right)  # or, when acting, a CPU would compute it again inside the pool
+            product = kernels.fence(left * right)  # or a CPU would recompute it inside the pool when acting
             x = kernels.sliding_max(product, pool, stride)
         return x

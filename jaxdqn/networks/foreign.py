@@ -1,4 +1,4 @@
-"""A user's Flax module, in Linen or NNX, as a Linen one."""
+"""Wraps a user's Flax module, Linen or NNX, so that it can be called as a Linen module."""
 
 import functools
 import inspect
@@ -13,13 +13,13 @@ from jaxdqn.networks.passes import Pass
 
 
 def streams(key: jax.Array | None) -> dict[str, jax.Array]:
-    """Linen draws any stream that it is not given from "params", and NNX from "default". Evaluation's are fixed."""
+    """Flax's RNG streams, fixed if `key` is None. For other streams, Linen uses "params" and NNX uses "default"."""
     key = jax.random.key(0) if key is None else key
     return {"params": key, "default": jax.random.fold_in(key, 2**31)}  # a head folds in small numbers
 
 
 def _is_nnx_class(thing: Any) -> bool:
-    """Or a `partial` of one."""
+    """Whether `thing` is an NNX module's class, or a `partial` of such a class."""
     from flax import nnx
 
     cls = thing.func if isinstance(thing, functools.partial) else thing
@@ -27,7 +27,7 @@ def _is_nnx_class(thing: Any) -> bool:
 
 
 def _missing_arguments(thing: Any) -> set[str]:
-    """Those that a class or a function needs, and that no `partial` has given."""
+    """The names of the required arguments of a class or function that no `partial` has supplied."""
     given: Any = functools.partial(thing)  # a `partial` of a `partial` is flattened
     if _is_nnx_class(thing):  # its metaclass hides the signature
         given = functools.partial(given.func.__init__, "self", *given.args, **given.keywords)
@@ -36,9 +36,9 @@ def _missing_arguments(thing: Any) -> set[str]:
 
 
 def as_linen(thing: Any, key: str, **on_request: Any) -> nn.Module:
-    """From a Linen module, a function that returns one, or an NNX class, which gets those `on_request` that it needs.
+    """Converts a Linen module, a function that returns one, or an NNX class to a Linen module.
 
-    `key` is the setting that gave it.
+    An NNX class is passed whichever of `on_request` it requires. `key` names the setting in error messages.
     """
     if isinstance(thing, nn.Module):
         return thing
@@ -55,7 +55,7 @@ def as_linen(thing: Any, key: str, **on_request: Any) -> nn.Module:
 
 
 def rngs_for(method: Callable[..., Any], key: jax.Array | None) -> dict[str, Any]:
-    """The argument `rngs`, if this method of an NNX module takes it."""
+    """The keyword argument `rngs` if this method of an NNX module takes it, or else an empty dict."""
     from flax import nnx
 
     return {"rngs": nnx.Rngs(streams(key)["default"])} if "rngs" in inspect.signature(method).parameters else {}
@@ -66,7 +66,7 @@ def is_bridged(module: nn.Module) -> bool:
 
 
 def call(module: nn.Module, forward: Pass, *arguments: Any) -> Any:
-    """Calls a bound module in the mode of `forward`."""
+    """Calls a bound module in training or evaluation mode, as `forward` requires."""
 
     def in_nnx_mode(inner: Any, *arguments: Any) -> Any:
         if not forward.is_learning:

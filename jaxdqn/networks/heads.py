@@ -46,9 +46,9 @@ class NoisyDense(nn.Module):
 
 
 class Head(Part):
-    """From features to a `Prediction`."""
+    """The base of heads, which map features to a `Prediction`."""
 
-    # Its usual loss and priority grow as the rewards do, to these powers.
+    # Multiplying rewards by c multiplies the head's default loss and priority by c to these powers.
     loss_degree: ClassVar[int] = 2
     priority_degree: ClassVar[int] = 1
 
@@ -64,14 +64,14 @@ class Head(Part):
     """Learn a signed square root of the values, as R2D2 does. Q-values are reported without it."""
 
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
-        """Called inside a compact Linen module, with features [B, F]."""
+        """The prediction for features [B, F]. This runs inside a compact Linen module."""
         raise NotImplementedError
 
     @property
     def has_free_unit(self) -> bool | None:
         """Whether the head's values, or its support, may be in a unit that follows the returns.
 
-        With None they may if the head passes on the values of a built-in head unchanged. Set it to decide yourself.
+        None allows that only if the head returns a built-in head's values unchanged. Override this to decide yourself.
         """
         return True if type(self) in (Scalar, Categorical, HLGauss, Quantile, Implicit) else None
 
@@ -80,7 +80,7 @@ class Head(Part):
         return False
 
     def outputs(self, features: jax.Array, forward: Pass, per_action: int) -> jax.Array:
-        """[..., F] to [..., A, per_action]."""
+        """Applies the hidden and output layers to features [..., F], and returns [..., A, per_action]."""
 
         def layer(x: jax.Array, width: int, depth: int, stream_index: int) -> jax.Array:
             is_output = depth == len(self.hidden)
@@ -122,7 +122,7 @@ class BuiltInOutput(NamedTuple):
         return all(getattr(final, name) is getattr(self.values, name) for name in ("q", "logits", "quantiles"))
 
 
-def _noted(call: Callable[[Any, jax.Array, Pass], Prediction]) -> Any:
+def _notes_output(call: Callable[[Any, jax.Array, Pass], Prediction]) -> Any:
     """Makes a built-in head's `__call__` add its `BuiltInOutput` to `forward.notes`."""
 
     @functools.wraps(call)
@@ -139,13 +139,13 @@ def _noted(call: Callable[[Any, jax.Array, Pass], Prediction]) -> Any:
 class Scalar(Head, kind="scalar"):
     """One expected value for each action."""
 
-    @_noted
+    @_notes_output
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         return Prediction(self.outputs(features, forward, 1)[..., 0])
 
 
 class OnSupport(Head):
-    """Probabilities of evenly spaced values."""
+    """The base of heads that predict probabilities over a support of evenly spaced returns."""
 
     loss_degree = 0
 
@@ -154,10 +154,10 @@ class OnSupport(Head):
     v_min: OrAuto[float] = AUTOMATIC
     """The lowest return, in the environment's reward units. By default it follows the returns."""
     v_max: OrAuto[float] = AUTOMATIC
-    """The highest, likewise."""
+    """The highest return, in the environment's reward units. By default it follows the returns."""
 
     def with_fixed_ends(self, gamma: float) -> Self:
-        """Where no extent is followed, automatic ends are those that rewards within ±1 cannot pass."""
+        """A copy with automatic ends set to ±1 / (1 - γ), which bounds returns of rewards within ±1."""
         automatic = {name: sign for name, sign in (("v_min", -1), ("v_max", 1)) if isinstance(getattr(self, name), str)}
         if automatic and isinstance(gamma, float) and gamma == 1:
             raise bad_value(next(iter(automatic)), "auto", "has no bound when gamma is 1. Give a number.")
@@ -173,7 +173,10 @@ class OnSupport(Head):
         return isinstance(self.v_min, str) or isinstance(self.v_max, str)
 
     def ends(self, forward: Pass, spare: float = 0.0) -> tuple[Any, Any]:
-        """In the environment's reward units. An automatic one is a `spare` share of the width beyond the returns."""
+        """The support's (low, high), in the environment's reward units.
+
+        An automatic end lies beyond the returns by the fraction `spare` of their range.
+        """
         low, high = self.v_min, self.v_max
         if not self.has_automatic_support:
             return low, high
@@ -184,10 +187,10 @@ class OnSupport(Head):
         return low, jnp.maximum(low, 0) + above if isinstance(high, str) else high
 
     def support(self, forward: Pass) -> jax.Array:
-        """[M] in the environment's reward units."""
+        """The support [M], in the environment's reward units."""
         raise NotImplementedError
 
-    @_noted
+    @_notes_output
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         logits = self.outputs(features, forward, self.atoms)
         support = self.support(forward) * forward.reward_scale
@@ -223,9 +226,9 @@ class Quantile(Head, kind="qr"):
     loss_degree = 1
 
     quantiles: Count = 32
-    """How many."""
+    """The number of quantiles."""
 
-    @_noted
+    @_notes_output
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         values = self.outputs(features, forward, self.quantiles)
         return Prediction(values.mean(-1), quantiles=values, taus=_midpoints(len(features), self.quantiles))
@@ -245,7 +248,7 @@ class Implicit(Head, kind="iqn"):
     target_samples: Annotated[Count, TRAINING_ONLY] = 8
     """N', the levels of the target network in the loss."""
 
-    @_noted
+    @_notes_output
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         count = {"online": self.online_samples, "target": self.target_samples}.get(forward.role, self.act_samples)
         if forward.key is None:
@@ -259,10 +262,10 @@ class Implicit(Head, kind="iqn"):
 
 
 def _cosines(taus: jax.Array, count: int) -> jax.Array:
-    """[..., count] cos(π·i·τ) for i from 0.
+    """The cosine embedding [..., count]: cos(π·i·τ) for i from 0.
 
-    A Taylor series of the sine on a folded argument, good to float32 rounding: XLA's own cosine
-    is not vectorised on a CPU.
+    XLA does not vectorise its cosine on a CPU, so this folds the argument and sums the sine's Taylor series,
+    which is accurate to float32 rounding.
     """
     turns = taus[..., None] * (jnp.arange(count) / 2)
     x = (0.25 - jnp.abs(turns - jnp.round(turns))) * (2 * jnp.pi)

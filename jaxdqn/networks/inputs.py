@@ -11,36 +11,36 @@ from jaxdqn.spec import Leaf, PyTree, Spec
 VARIANCE_FLOOR = 1e-6
 CLIP = 10.0
 WIDEST_BOUNDS = 1000.0  # beyond this, a declared bound is a stand-in for infinity
-MOST_DEVIATIONS = 16.0  # loose bounds may shrink an input only this far
+MOST_DEVIATIONS = 16.0  # however loose its bounds, an input is divided by at most this many standard deviations
 MANY_FLAGS = 32  # from this many entries declared to lie in [0, 1], a vector is taken to hold one-hot codes
-AS_GIVEN = -1.0  # the `radius` of such an entry, which is not scaled
+AS_GIVEN = -1.0  # the `radius` that marks a one-hot entry, which is not scaled
 
 
 class Moments(NamedTuple):
     mean: jax.Array  # shaped as the network's input
     variance: jax.Array
-    batches: jax.Array  # [] float32, so it cannot overflow
-    middle: jax.Array  # of the declared bounds
-    radius: jax.Array  # half their width; 0 where there are none, or `AS_GIVEN`
+    batches: jax.Array  # [] the count of batches, in float32 so that it cannot overflow
+    middle: jax.Array  # the midpoint of the declared bounds
+    radius: jax.Array  # half the width of the bounds; 0 if there are none; or `AS_GIVEN`
 
 
 Stats = dict[str, Moments]
-"""By the position of the leaf in the observation. Empty when nothing is normalised."""
+"""Running moments, keyed by each leaf's position in the observation. Empty when nothing is normalised."""
 
 
 def is_normalised(leaf: Leaf) -> bool:
-    """Binary, pixel and one-hot inputs already have a good scale."""
+    """Whether the leaf needs normalising. Binary, pixel and one-hot inputs already have a good scale."""
     return not (leaf.is_image or leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"))
 
 
 def is_centred(leaf: Leaf) -> bool:
-    """Most of a one-hot grid never changes. With its mean taken away, what is left is what moves."""
+    """Whether the leaf is a one-hot grid. Most of a grid never changes, so subtracting its mean leaves what moves."""
     return leaf.is_image and leaf.categories > 0
 
 
-def _floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
+def _as_floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
     if is_centred(leaf):
-        # A value that the space does not declare is a multiple of the nearest one that it does, so none is lost.
+        # An undeclared value is encoded as a multiple of the nearest declared value's code, so it stays distinct.
         index = raw.astype(jnp.float32) - leaf.start
         nearest = jnp.clip(jnp.floor(index), 0, leaf.categories - 1)
         hot = jax.nn.one_hot(nearest.astype(jnp.int32), leaf.categories) * (1 + jnp.abs(index - nearest))[..., None]
@@ -51,10 +51,10 @@ def _floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
     return x * (1 / (leaf.top or 255)) if leaf.top or leaf.dtype == "uint8" else x
 
 
-def _box(low: float, high: float, has_many_flags: bool) -> tuple[float, float]:
-    """An entry's middle and radius.
+def _middle_and_radius(low: float, high: float, has_many_flags: bool) -> tuple[float, float]:
+    """The middle and radius of one entry's bounds.
 
-    Mapped to ±1, every flag that is off would be -1, and their sum would drown the few that are on.
+    One-hot flags are not scaled: mapped to ±1, the many that are off would be -1 and drown the few that are on.
     """
     if has_many_flags and (low, high) == (0, 1):
         return 0, AS_GIVEN
@@ -63,7 +63,7 @@ def _box(low: float, high: float, has_many_flags: bool) -> tuple[float, float]:
 
 def init_stats(spec: Spec) -> Stats:
     has_many_flags = spec.bounds.count((0, 1)) >= MANY_FLAGS
-    boxes = [_box(low, high, has_many_flags) for low, high in spec.bounds * spec.frame_stack]
+    boxes = [_middle_and_radius(low, high, has_many_flags) for low, high in spec.bounds * spec.frame_stack]
 
     def start(leaf: Leaf) -> Moments:
         shape = (*leaf.shape[:-1], leaf.shape[-1] * (leaf.categories or 1))
@@ -74,7 +74,7 @@ def init_stats(spec: Spec) -> Stats:
 
 
 def update_stats(spec: Spec, stats: Stats, obs: PyTree) -> Stats:
-    """Folds in a batch [N, ...]. Every batch must be the same size."""
+    """Updates the running moments with a batch of observations [N, ...]. Every batch must be the same size."""
 
     def fold(old: Moments, x: jax.Array) -> Moments:
         share = 1 / (old.batches + 1)
@@ -82,7 +82,7 @@ def update_stats(spec: Spec, stats: Stats, obs: PyTree) -> Stats:
         variance = (1 - share) * (old.variance + share * shift**2) + share * x.var(0)
         return old._replace(mean=old.mean + share * shift, variance=variance, batches=old.batches + 1)
 
-    arrays = list(map(_floats, spec.leaves, jax.tree.leaves(obs)))
+    arrays = list(map(_as_floats, spec.leaves, jax.tree.leaves(obs)))
     return {name: fold(moments, arrays[int(name)]) for name, moments in stats.items()}
 
 
@@ -100,11 +100,11 @@ def _normalise(x: jax.Array, moments: Moments) -> jax.Array:
 
 
 def scale(spec: Spec, stats: Stats, obs: PyTree) -> PyTree:
-    """Float32 inputs in the structure of `obs`."""
+    """Converts raw observations [B, ...] to scaled float32 inputs, with the same tree structure."""
     arrays, structure = jax.tree.flatten(obs)
     scaled = []
     for i, (leaf, raw) in enumerate(zip(spec.leaves, arrays, strict=True)):
-        x = _floats(leaf, raw)
+        x = _as_floats(leaf, raw)
         if moments := stats.get(str(i)):
             x = x - moments.mean if is_centred(leaf) else _normalise(x, moments)
         scaled.append(x)

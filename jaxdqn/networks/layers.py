@@ -1,4 +1,4 @@
-"""Linen layers with the parameters and outputs of `flax.linen`'s, built on the faster kernels; and two more."""
+"""Faster equivalents of Linen's Dense, Conv and LayerNorm, built on `kernels`; and `Watched` and `BatchRenorm`."""
 
 from typing import Any, ClassVar
 
@@ -44,7 +44,7 @@ class Conv(_Affine):
 
 
 class LayerNorm(nn.Module):
-    """Over the last axis, with statistics in float32."""
+    """Normalises over the last axis, with statistics in float32."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -54,7 +54,7 @@ class LayerNorm(nn.Module):
 
 
 class Watched(nn.Module):
-    """The identity. It shows a layer's output to `QFunction.activations`."""
+    """Returns its input unchanged, and records it for `QFunction.activations`."""
 
     NAME: ClassVar[str] = "activation"
 
@@ -67,7 +67,7 @@ class BatchRenorm(nn.Module):
     """Batch renormalisation (Ioffe 2017), over every axis but the last.
 
     While learning, a batch is normalised by its own moments and then corrected, with no gradient, towards the running
-    ones that acting uses. Those are plain means until there are 1 / (1 - momentum) batches, so they need no warm-up.
+    moments that acting uses. These are plain means for the first 1 / (1 - momentum) batches, so need no warm-up.
     """
 
     use_running_average: bool | None = None

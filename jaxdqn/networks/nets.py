@@ -15,9 +15,9 @@ from jaxdqn.spec import Metrics, PyTree
 
 @dataclasses.dataclass(frozen=True)
 class Nets:
-    """Each call draws its own noise, dropout and quantile levels.
+    """The online and target networks. Each call draws fresh noise, dropout and quantile levels.
 
-    A `scan` or a `vmap` makes one call for all its trips, so give each trip a `key` of its own, split from `nets.key`.
+    A `scan` or a `vmap` traces one call for all its elements, so pass each a different `key`, split from `nets.key`.
     With a core, the observations must be `batch.obs` or `batch.next_obs` themselves, whose history is known.
     """
 
@@ -25,8 +25,8 @@ class Nets:
     online_weights: Weights
     target_weights: Weights
     key: jax.Array
-    bootstrap: Callable[..., Any]  # the agent's, called as `nets.bootstrap(nets, batch)`
-    gauges: Metrics  # the scheduled values now, such as "epsilon"
+    bootstrap: Callable[..., Any]  # the agent's bootstrap, called as `nets.bootstrap(nets, batch)`
+    gauges: Metrics  # the current scheduled values, such as "epsilon"
     step: Any  # the environment steps so far, at which to read a `Schedule` of your own
     _calls: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
@@ -36,7 +36,7 @@ class Nets:
         )
 
     def online(self, obs: PyTree, key: jax.Array | None = None) -> Prediction:
-        """The network being trained, with its batch's statistics and dropout. Gradients flow through this alone."""
+        """The online network, with batch statistics and dropout. Gradients flow only through this method."""
         return self._call(self.online_weights, obs, "online", key)
 
     def frozen(self, obs: PyTree, key: jax.Array | None = None) -> Prediction:
@@ -44,5 +44,5 @@ class Nets:
         return self._call(jax.lax.stop_gradient(self.online_weights), obs, "target", key)
 
     def target(self, obs: PyTree, key: jax.Array | None = None) -> Prediction:
-        """The target network. For PQN, which has none, the online one without a gradient."""
+        """The target network. PQN has none, and uses the online network without a gradient."""
         return self._call(self.target_weights, obs, "target", key)

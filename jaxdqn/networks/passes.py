@@ -1,4 +1,4 @@
-"""What a forward pass is for, and how that reaches layers with state or noise.
+"""The role of a forward pass, and how it sets the mode of layers with state or noise.
 
 Only the pass that is differentiated, `nets.online`, uses its batch's statistics and dropout. Acting, targets and
 evaluation use running statistics, so that no row's value depends on the other rows.
@@ -19,14 +19,14 @@ _SWITCHES = {nn.BatchNorm: "use_running_average", BatchRenorm: "use_running_aver
 
 
 class Pass(NamedTuple):
-    """What one forward pass is for."""
+    """The context of one forward pass: its role, its key, and what a head needs to know."""
 
     network: Any  # the agent's `Network`, whose `dense` and `activate` a head builds its layers with
     num_actions: int
     reward_scale: Any
     role: Role
-    key: Any  # None in evaluation, which draws nothing
-    extent: Any = None  # [2] of the returns, where the reward scale or a support is automatic
+    key: Any  # None in evaluation, which draws no random numbers
+    extent: Any = None  # [2] the extent of the returns, if the reward scale or a support is automatic
     notes: list[Any] | None = None  # where a head reports its output layers to `QFunction.output_layers`
 
     @property
@@ -34,14 +34,14 @@ class Pass(NamedTuple):
         return self.role == "online"
 
     def arguments_for(self, function: Callable[..., Any]) -> dict[str, Any]:
-        """Those of `function`'s parameters that ask about this pass, by their usual names."""
+        """The keyword arguments that describe this pass, such as `train`, and that `function` accepts."""
         offered: dict[str, Any] = {"forward": self}
         offered |= dict.fromkeys(("train", "training", "is_training"), self.is_learning)
         offered |= dict.fromkeys(("deterministic", "use_running_average"), not self.is_learning)
         return {name: offered[name] for name in inspect.signature(function).parameters if name in offered}
 
     def switching_layers(self) -> AbstractContextManager[None]:
-        """Sets the mode of Linen's BatchNorm and Dropout. While learning, one that was given a mode keeps it."""
+        """A context that sets the mode of BatchNorm and Dropout. While learning, a layer's explicit mode is kept."""
 
         def switch(call: Any, arguments: tuple[Any, ...], options: dict[str, Any], context: Any) -> Any:
             layer = context.module

@@ -1,4 +1,4 @@
-"""What a head gives. M is the number of atoms or quantiles."""
+"""A head's output. M is the number of atoms or quantiles."""
 
 from typing import Any, NamedTuple
 
@@ -10,50 +10,53 @@ from jaxdqn.networks.rescaling import squash, unsquash
 
 
 def pick(values: jax.Array, action: jax.Array) -> jax.Array:
-    """values [B, A, ...] at action [B]. A masked sum, so that its gradient needs no scatter."""
+    """Selects `action` [B] from `values` [B, A, ...], giving [B, ...]. A masked sum, so its gradient has no scatter."""
     chosen = action[:, None] == jnp.arange(values.shape[1])
     return over_actions(jnp.where(chosen.reshape(chosen.shape + (1,) * (values.ndim - 2)), values, 0))
 
 
 class Prediction(NamedTuple):
-    """Values are in the units of a batch's rewards: the environment's, times any `reward_scale` that is set."""
+    """A head's output, in the units of a batch's rewards: the environment's, times any `reward_scale` that is set."""
 
     q: jax.Array  # [B, A] expected values
     mask: Any = None  # [B, A] legal actions, if the environment marks them
-    logits: Any = None  # [B, A, M] categorical heads
+    logits: Any = None  # [B, A, M] from a categorical head
     support: Any = None  # [M]
-    quantiles: Any = None  # [B, A, M] quantile heads
-    taus: Any = None  # [B, M]
+    quantiles: Any = None  # [B, A, M] from a quantile head
+    taus: Any = None  # [B, M] the levels of the quantiles
     unit: Any = None  # [] under an automatic reward scale, the value that an output of 1 stands for
     is_rescaled: Any = None  # not None under value rescaling
-    extra: Any = None  # [B, ...] whatever else a head of yours gives, as for an auxiliary loss
+    extra: Any = None  # [B, ...] any other output of a custom head, such as for an auxiliary loss
 
     @property
     def one(self) -> Any:
-        """A value of moderate size. Thresholds and temperatures that are multiples of it suit any unit of reward."""
+        """The `unit`, or 1 without one. Thresholds and temperatures that are multiples of it suit any reward scale."""
         return 1.0 if self.unit is None else self.unit
 
     def greedy(self) -> jax.Array:
-        """[B] the best legal action."""
+        """The best legal action [B]."""
         return best_action(self._legal(self.q))
 
     def best(self) -> jax.Array:
-        """[B] its value."""
+        """The value [B] of the best legal action."""
         return pick(self.q, self.greedy())
 
     def log_softmax(self, temperature: jax.Array | float) -> jax.Array:
-        """[B, A] the log of the softmax policy over the legal actions."""
+        """The log-probabilities [B, A] of the softmax policy over the legal actions."""
         return jax.nn.log_softmax(self._legal(self.q / temperature))
 
     def squashed(self, values: jax.Array) -> jax.Array:
-        """`values` in the space where errors are measured."""
+        """Maps `values` to the space where errors are measured: squashed under value rescaling, or else unchanged."""
         return values if self.is_rescaled is None else self.one * squash(values / self.one)
 
     def with_logits(self, logits: jax.Array) -> "Prediction":
         return self._replace(q=jnp.sum(jax.nn.softmax(logits) * self.support, axis=-1), logits=logits)
 
     def as_values(self, unit: jax.Array | None, is_rescaled: bool) -> "Prediction":
-        """From a head's outputs, which are in `unit` and perhaps rescaled. A support's ends are values already."""
+        """Converts a head's outputs to values: undoes any rescaling, and multiplies by `unit`.
+
+        The ends of a support are values already, so they do not move.
+        """
         if unit is None and not is_rescaled:
             return self
         marked = self._replace(unit=unit, is_rescaled=is_rescaled or None)

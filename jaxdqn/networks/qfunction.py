@@ -29,15 +29,15 @@ class Weights(NamedTuple):
     params: PyTree
     stats: inputs.Stats
     state: dict[str, PyTree] = {}  # Flax's other collections, such as "batch_stats"
-    extent: Any = None  # [2] of the returns, where the reward scale or a support is automatic. See `units`
-    prior: dict[str, PyTree] = {}  # an ensemble's untrained "params", and any "state" of theirs
+    extent: Any = None  # [2] the extent of the returns, if the reward scale or a support is automatic. See `units`
+    prior: dict[str, PyTree] = {}  # the "params" and any "state" of an ensemble's untrained priors
 
     def are_finite(self) -> bool:
         return all(np.isfinite(x).all() for x in jax.tree.leaves(self.params))
 
 
 class Scope(nn.Module):
-    """Gives a part somewhere to create Linen layers."""
+    """Calls a part inside a compact Linen module, so that the part can create layers."""
 
     @nn.compact
     def __call__(self, part: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -46,7 +46,10 @@ class Scope(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class QFunction:
-    """To act along episodes, `start` a carry, and then alternate `step` and `after`. Without a core it is empty."""
+    """Maps weights and raw observations to a `Prediction`.
+
+    To act, `start` a carry, and then alternate `step` and `after`. Without a core, the carry is empty.
+    """
 
     spec: Spec
     network: Network
@@ -54,16 +57,16 @@ class QFunction:
     reward_scale: Any = 1.0  # or "auto"
 
     def __post_init__(self) -> None:
-        check_compiler()  # here, since training, a saved policy and a user's own loop all compute through this class
+        check_compiler()  # checked here, since training, saved policies and users' loops all go through this class
 
     @property
     def scale(self) -> Any:
-        """Its values are the environment's times this."""
+        """The fixed reward scale: predicted values are the environment's returns times this factor."""
         return units.fixed_scale(self.reward_scale)
 
     @property
     def single(self) -> "QFunction":
-        """Itself, or one member of an ensemble."""
+        """The Q-function of one member of an ensemble, or `self` if this is not an ensemble."""
         return self
 
     @property
@@ -95,7 +98,7 @@ class QFunction:
     def _apply(
         self, weights: Weights, forward: Pass, part: Callable[..., Any], *arguments: Any, also: tuple[str, ...] = ()
     ) -> tuple[Any, Any]:
-        """What `part` gives, and the state that it leaves, with the collections in `also`."""
+        """Runs `part` with `weights`. Returns its result, and the updated state plus the collections in `also`."""
         variables, keys = {"params": weights.params, **weights.state}, foreign.streams(forward.key)
         with forward.switching_layers():
             return Scope().apply(variables, part, forward, *arguments, rngs=keys, mutable=[*weights.state, *also])
@@ -106,7 +109,7 @@ class QFunction:
 
     @in_32_bits
     def init(self, key: jax.Array) -> Weights:
-        """Fresh weights, with inputs that are not normalised."""
+        """Fresh weights. They have no input statistics, so inputs are not normalised."""
         return self._init(key)
 
     @in_32_bits
@@ -131,13 +134,15 @@ class QFunction:
         x = inputs.scale(self.spec, weights.stats, obs)
         return self._masked(self._apply(weights, self._pass(weights.extent, role, key), self._forward, x)[0], obs)
 
-    def _stateful(self, forward: Pass, x: PyTree) -> Any:
+    def _run_stateful_layers(self, forward: Pass, x: PyTree) -> Any:
         return self._forward(forward, x)
 
     def updated_state(self, weights: Weights, obs: PyTree, key: jax.Array) -> dict[str, PyTree]:
         """The running statistics, after a learning pass over `obs` [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
-        state = dict(nn.unbox(self._apply(weights, self._pass(weights.extent, "online", key), self._stateful, x)[1]))
+        state = dict(
+            nn.unbox(self._apply(weights, self._pass(weights.extent, "online", key), self._run_stateful_layers, x)[1])
+        )
         if len(jax.tree.leaves(state)) != len(jax.tree.leaves(weights.state)):
             raise InputError(
                 f"has state that grows with every call ({sorted(state)}), as `sow`'s does.", "agent.network"
@@ -146,12 +151,12 @@ class QFunction:
 
     @in_32_bits
     def features(self, weights: Weights, obs: PyTree) -> jax.Array:
-        """[B, F] the network's output for raw observations."""
+        """The network's features [B, F] for raw observations [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
         return self._apply(weights, self._pass(weights.extent, "eval", None), self._features, x)[0]
 
     def activations(self, weights: Weights, obs: PyTree) -> list[jax.Array]:
-        """[B, ..., units] of each of the network's layers. Of a Flax module of the user's, only the features."""
+        """The activations [B, ..., units] of each layer of the network. A user's Flax module gives only features."""
         x, forward = inputs.scale(self.spec, weights.stats, obs), self._pass(weights.extent, "eval", None)
         features, sown = self._apply(weights, forward, self._features, x, also=("intermediates",))
         layers = traverse_util.flatten_dict(sown.get("intermediates", {}))
@@ -164,9 +169,9 @@ class QFunction:
     def step(
         self, weights: Weights, carry: PyTree, obs: PyTree, role: Role = "eval", key: jax.Array | None = None
     ) -> tuple[PyTree, Prediction]:
-        """The carry that has seen `obs` [B, ...], and their values."""
+        """Reads `obs` [B, ...], and returns the next carry and the prediction."""
         return carry, self(weights, obs, role, key)
 
     def after(self, carry: PyTree, action: jax.Array, reward: jax.Array, done: jax.Array) -> PyTree:
-        """The carry that knows what came of a step. Each is [B], with the reward as the environment gave it."""
+        """Records a step's action, raw reward and done flag, each [B], and returns the next carry."""
         return carry

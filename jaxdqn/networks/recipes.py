@@ -1,4 +1,4 @@
-"""A user's Linen instance, or `partial` of a class, as data from which another process makes it again."""
+"""Serialises a user's Linen instance, or `partial` of a class, so that another process can rebuild it."""
 
 import dataclasses
 import functools
@@ -16,7 +16,10 @@ class _NotImportable(Exception):
 
 
 def _fields(module: nn.Module) -> dict[str, Any]:
-    """An initialiser is often a closure. One with a default is left out, since the saved weights replace its work."""
+    """Serialises a module's fields, skipping any that cannot be imported but is a default or an optional initialiser.
+
+    Initialisers are often closures, and the saved weights make them unnecessary.
+    """
     found = {}
     for field in dataclasses.fields(module):
         if field.init and field.name != "parent":
@@ -24,22 +27,22 @@ def _fields(module: nn.Module) -> dict[str, Any]:
             draws_weights = field.name.endswith("_init") and field.name != "carry_init"
             is_initialiser = draws_weights and field.default is not dataclasses.MISSING
             try:
-                found[field.name] = _written(value)
+                found[field.name] = _serialised(value)
             except _NotImportable:
                 if not (is_initialiser or value is field.default):
                     raise
     return found
 
 
-def _written(value: Any) -> dict[str, Any]:
+def _serialised(value: Any) -> dict[str, Any]:
     if isinstance(value, nn.Module):
-        return {"module": _written(type(value)), "fields": _fields(value)}
+        return {"module": _serialised(type(value)), "fields": _fields(value)}
     if isinstance(value, functools.partial):
-        return {"partial": _written((value.func, *value.args)), "fields": _written(value.keywords)["fields"]}
+        return {"partial": _serialised((value.func, *value.args)), "fields": _serialised(value.keywords)["fields"]}
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
-        return {"fields": {name: _written(item) for name, item in value.items()}}
+        return {"fields": {name: _serialised(item) for name, item in value.items()}}
     if type(value) in (list, tuple):
-        return {type(value).__name__: list(map(_written, value))}
+        return {type(value).__name__: list(map(_serialised, value))}
     literal = literals.write_if_possible(value)
     if literal is None:
         raise _NotImportable
@@ -47,9 +50,9 @@ def _written(value: Any) -> dict[str, Any]:
 
 
 def write(thing: Any) -> dict[str, Any] | None:
-    """None if any part of it has no importable name."""
+    """The recipe for a Linen module or a `partial`. None for anything else, or if a part has no importable name."""
     try:
-        return _written(thing) if isinstance(thing, nn.Module | functools.partial) else None
+        return _serialised(thing) if isinstance(thing, nn.Module | functools.partial) else None
     except _NotImportable:
         return None
 

@@ -18,17 +18,17 @@ from jaxdqn.spec.trees import merge_leading
 from jaxdqn.xla.precision import in_32_bits
 
 NO_ACTION = -1
-"""Stands for the last action at an episode's first step, where it makes the core start afresh."""
+"""The previous action at an episode's first step. It makes the core reset its state."""
 
 
 class Carry(NamedTuple):
-    state: PyTree  # [B, ...] the core's. It is left as it was when an episode ends, for a time limit to bootstrap from
-    action: jax.Array  # [B] int32, the last one taken
-    reward: jax.Array  # [B] what it earned, clipped and scaled
+    state: PyTree  # [B, ...] the core's state. Kept when an episode ends, so that a truncation can bootstrap from it
+    action: jax.Array  # [B] int32, the previous action
+    reward: jax.Array  # [B] the previous reward, clipped and scaled
 
 
 class Seen(NamedTuple):
-    """What the network reads at each step. All are [T, B, ...]."""
+    """The inputs of a recurrent Q-function at each step. All are [T, B, ...]."""
 
     obs: PyTree
     last_action: jax.Array
@@ -46,7 +46,7 @@ class Recurrent(QFunction):
     reward_clip: Any = None
 
     def _core_inputs(self, forward: Pass, x: PyTree, action: jax.Array, reward: jax.Array) -> jax.Array:
-        """[T, B, F], from scaled observations [T·B, ...]."""
+        """The core's inputs [T, B, F], from scaled observations [T·B, ...] and previous actions and rewards [T, B]."""
         parts = [self._features(forward, x).astype(jnp.float32).reshape(*action.shape, -1)]
         if self.core.sees_action:
             parts.append(jax.nn.one_hot(action, self.spec.num_actions))
@@ -66,7 +66,7 @@ class Recurrent(QFunction):
     def _forward(self, forward: Pass, x: PyTree) -> Prediction:
         return self._values(forward, self._first_steps(forward, x).outputs[0])
 
-    def _stateful(self, forward: Pass, x: PyTree) -> Any:
+    def _run_stateful_layers(self, forward: Pass, x: PyTree) -> Any:
         return self._features(forward, x)
 
     def init(self, key: jax.Array) -> Weights:
@@ -83,7 +83,7 @@ class Recurrent(QFunction):
 
     @in_32_bits
     def unroll(self, weights: Weights, state: PyTree, seen: Seen, role: Role, key: jax.Array | None) -> Unrolled:
-        """Along sequences, from the core's `state` [B, ...]."""
+        """Runs the network and the core along the sequences `seen`, from the core's `state` [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, merge_leading(seen.obs))
         reward = units.in_units(seen.last_reward, weights.extent) if self._has_unit else seen.last_reward
         return self._apply(
@@ -94,7 +94,7 @@ class Recurrent(QFunction):
     def read_out(
         self, weights: Weights, outputs: jax.Array, obs: PyTree, role: Role, key: jax.Array | None
     ) -> Prediction:
-        """The values of the core's `outputs` [rows, W], with the mask of their observations."""
+        """Applies the head to the core's `outputs` [rows, W], and attaches the action mask of `obs`."""
         return self._masked(self._apply(weights, self._pass(weights.extent, role, key), self._values, outputs)[0], obs)
 
     @in_32_bits

@@ -1,4 +1,4 @@
-"""R2D2's value rescaling, h(x) = sign(x)·(√(|x| + 1) - 1) + εx (Pohlen et al. 2018), spelled to keep its digits."""
+"""R2D2's value rescaling, h(x) = sign(x)·(√(|x| + 1) - 1) + εx (Pohlen et al. 2018), in a numerically stable form."""
 
 import jax
 import jax.numpy as jnp

@@ -18,7 +18,7 @@ Padding = Literal["valid", "same"] | Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Network(Part):
-    """A Linen module, or an NNX class, can stand wherever a Network does."""
+    """The base of torsos. A Linen module, or an NNX class, is accepted in place of a Network."""
 
     layer_norm: bool = True
     """LayerNorm before each ReLU."""
@@ -36,7 +36,7 @@ class Network(Part):
     def __call__(self, obs: PyTree) -> jax.Array:
         """Features [B, F] of scaled float observations [B, ...].
 
-        It may also take `forward`, a `Pass` with the role and a key, or a flag such as `train`.
+        An override may also take `forward`, a `Pass` with the role and a key, or a flag such as `train`.
         """
         raise NotImplementedError
 
@@ -79,7 +79,7 @@ class MLP(Network, kind="mlp"):
 
 
 class Convolutional(Network):
-    """`convolve` over every [H, W, C] leaf, then an MLP."""
+    """Applies `convolve` to every [H, W, C] leaf, and then an MLP."""
 
     channels: Widths
     hidden: Widths
@@ -97,7 +97,7 @@ class Convolutional(Network):
         return layers.Conv(channels, size=size, stride=stride, padding=padding, **self._options())(x)
 
     def by_layer(self, **lists: tuple[int, ...]) -> list[tuple[int, ...]]:
-        """Each of `channels`, with its entry of each list."""
+        """One tuple for each layer: its channels, then its entry in each of `lists`."""
         for name, values in lists.items():
             if len(values) != len(self.channels):
                 reason = f"needs one entry for each of the {len(self.channels)} in `channels`."
@@ -153,7 +153,7 @@ class _Adopt(nn.Module):
 
 def default_network(spec: Spec) -> Network:
     """An MLP for vectors, one convolution for small grids, and the Nature CNN for screens."""
-    # Such worlds tend to pay 1 at their end. Random first values are as large as that, and take long to fade.
+    # One-hot grid worlds tend to pay 1 at the end. Random initial Q-values are as large, and take long to fade.
     start: dict[str, Any] = {"init_output": 0.0} if spec.has_one_hot_grid else {}
     if spec.image_side >= SCREEN_SIDE:
         return CNN(channels=(32, 64, 64), kernels=(8, 4, 3), strides=(4, 2, 1), hidden=(512,), **start)

@@ -1,6 +1,6 @@
-"""The unit in which a network predicts, so that the unit of reward does not matter.
+"""The unit in which a network predicts values, which makes learning independent of the scale of rewards.
 
-A run keeps the `extent` of its returns: [2] how far below and above 0 they are known to reach. It begins at zeros.
+A run tracks `extent` [2]: how far below and above 0 its returns are known to reach. It starts at zeros.
 """
 
 from typing import Any
@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 
 OUTPUT_AT_EXTENT = 10.0
-"""The output for a return as large as the extent. Adam's steps are small beside that, yet soon reach it."""
+"""The network's output for a return as large as the extent. Adam's steps are small beside it, yet soon reach it."""
 
 
 def unit_of(extent: jax.Array) -> jax.Array:
-    """It is 1 until the first reward. All returns are 0 till then, so nothing that is learned depends on it."""
+    """The value that an output of 1 stands for. It is 1 until the first reward, when all returns are 0 in any unit."""
     return jnp.where(extent.any(), extent.max() / OUTPUT_AT_EXTENT, 1)
 
 
 def reach(extent: jax.Array) -> jax.Array:
-    """[2] how far an automatic support goes below and above 0: the extent, but a unit at least."""
+    """How far [2] an automatic support reaches below and above 0: the extent, but at least one unit."""
     return jnp.maximum(jnp.where(extent.any(), extent, jnp.array([0, OUTPUT_AT_EXTENT])), unit_of(extent))
 
 
 def in_units(reward: jax.Array, extent: jax.Array) -> jax.Array:
-    """A reward that the extent does not cover yet counts as the extent."""
+    """Divides `reward` by the unit. A reward beyond the extent is clipped to the extent."""
     return OUTPUT_AT_EXTENT * reward / jnp.where(reward == 0, 1, jnp.maximum(extent.max(), jnp.abs(reward)))
 
 
@@ -32,5 +32,5 @@ def is_automatic(reward_scale: Any) -> bool:
 
 
 def fixed_scale(reward_scale: Any) -> Any:
-    """What rewards are multiplied by. An automatic scale leaves them alone, and changes the network's unit."""
+    """The factor on rewards. It is 1 for an automatic scale, which changes the network's unit instead."""
     return 1.0 if is_automatic(reward_scale) else reward_scale

@@ -14,7 +14,7 @@ from pydantic import Field
 from jaxdqn.errors import bad_value
 
 TRACED = "traced"
-"""Marks a setting that is a leaf of the pytree, so that a sweep over it compiles once. Floats are, unless `STATIC`."""
+"""Marks a setting as a pytree leaf, so that a sweep over it compiles once. Floats are traced unless `STATIC`."""
 STATIC = "static"
 EXACT = "exact"
 """Marks a table whose values go to the user's code, and so must be stored with their types. See `objects.literals`."""
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 else:
 
     class OrAuto:
-        """`OrAuto[Count]` is a setting that `resolve` chooses. To the code that runs after that, it is a number."""
+        """`OrAuto[Count]` is a count or "auto". `resolve` replaces "auto", so later code sees only a number."""
 
         def __class_getitem__(cls, hint: Any) -> Any:
             return hint | Automatic
@@ -70,7 +70,7 @@ def multiple_of(unit: Any, setting: Any, default: float) -> Any:
 
 
 def is_relative(value: Any) -> bool:
-    """Whether it is a number that is stated relative to the width, as in "~128"."""
+    """Whether `value` is a number stated relative to the width, as in "~128"."""
     return isinstance(value, str) and value.startswith("~")
 
 
@@ -88,7 +88,7 @@ class Setting:
 
     hint: Any
     family: Any  # the class of `Part` that the field holds, or None
-    entries: Any  # for a `dict[str, Family]`, that class; or None
+    entries: Any  # the class of `Part` that a `dict[str, ...]` field holds, or None
     traced: bool
     types: frozenset[Any]  # the types and markers in the hint
 
@@ -108,7 +108,7 @@ def _members(hint: Any) -> Iterator[Any]:
 
 
 def read_settings(cls: type, base: type) -> dict[str, Setting]:
-    """The annotated fields of `cls`. A field's family is a subclass of `base`."""
+    """The annotated fields of `cls`, by name. A subclass of `base` in an annotation is that field's `family`."""
 
     def family_among(hints: Iterable[Any]) -> Any:
         return next((hint for hint in hints if isinstance(hint, type) and issubclass(hint, base)), None)

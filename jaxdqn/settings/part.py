@@ -41,7 +41,7 @@ class Fixed:
 
 @jax.tree_util.register_static
 class Auto:
-    """A part that is chosen once the environment is known. Holds the changes to make to it then."""
+    """A placeholder for a part that is chosen once the environment is known, with the changes to apply to it."""
 
     def __init__(self, changes: Mapping[str, Any] | None = None) -> None:
         self.changes = dict(changes or {})
@@ -54,7 +54,7 @@ AUTO: Any = Auto()
 
 
 def settle(value: P | Auto, chosen: P) -> P:
-    """`value`, or `chosen` where `value` was left automatic."""
+    """Returns `value`, or if that is `Auto`, `chosen` with the `Auto`'s changes applied."""
     return chosen.update(value.changes) if isinstance(value, Auto) else value
 
 
@@ -102,7 +102,7 @@ class Part:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        """The defaults, with `settings` made. Keys may be dotted paths."""
+        """Builds a part from the defaults and `settings`. Keys may be dotted paths."""
         new = object.__new__(cls)
         new._fill(_defaults(cls), _read_exact(cls, nest(settings)))
         return new
@@ -150,13 +150,13 @@ class Part:
     def resolve(self, horizon: int) -> Self:
         """A copy in which each percentage of `horizon` is a number of environment steps, at every depth.
 
-        A subclass overrides this to choose its automatic settings or to check its values, and calls it too.
+        A subclass may override this to choose automatic settings or check values, and must call `super().resolve`.
         """
         return resolve_fields(self, horizon)
 
     @classmethod
     def adopt(cls, thing: Any) -> "Part":
-        """Makes a part of something that is not one, where a family allows it."""
+        """Wraps another kind of object, such as a Flax module, as a part. Raises unless a subclass overrides it."""
         raise bad_value("", thing, f"expected a {cls.__name__} or a table of its settings.")
 
     def _flatten(self) -> tuple[list[tuple[Any, Any]], Any]:
@@ -234,7 +234,7 @@ def resolve_fields(part: P, horizon: int, leave: Collection[str] = ()) -> P:
 
 
 def _defaults(cls: type[Part]) -> dict[str, Any]:
-    """Read as given values are: `weight: float = 0` is a float, and `rate: Schedule = 1` a schedule."""
+    """The defaults, converted like given values: `weight: float = 0` is a float, `rate: Schedule = 1` a schedule."""
     defaults = {}
     for name, field in fields(cls).items():
         if hasattr(cls, name):
@@ -322,7 +322,7 @@ def _build(family: type[Part], value: Any, current: Any, may_be_auto: bool) -> A
 def to_table(value: Any, only_given: bool = False, exact: bool = True) -> Any:
     """`value` as plain TOML or JSON data, which `update` reads back. `only_given` leaves defaults out.
 
-    Without `exact`, options lose their types, as they do in a directory's name and in format 1.
+    Without `exact`, `EXACT` tables lose their values' types, as they do in a directory's name and in format 1.
     """
     if isinstance(value, Part):
         table: dict[str, Any] = {"kind": value.kind or name_of(type(value))} if value.kinds else {}

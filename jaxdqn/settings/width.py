@@ -1,7 +1,7 @@
 """How settings follow the width, which is the number of environments in a run.
 
-The defaults, and a preset's values, are tuned at one width. A wider run stands for a run at that width: it makes as
-many updates, but it may be longer, since each environment must still play some whole episodes.
+The defaults, and a preset's values, are tuned at one width. A wider run imitates a narrow run at the tuned width: it
+makes as many updates, but may take more steps, since each environment must still play some whole episodes.
 """
 
 import dataclasses
@@ -25,11 +25,11 @@ LEAST_UPDATES = 3000
 
 @dataclasses.dataclass(frozen=True)
 class Widening:
-    """A wide run, measured against the narrow one that it stands for."""
+    """The ratios between a wide run and the narrow run, at the tuned width, that it imitates."""
 
     narrow_envs: int
     num_envs: int
-    horizon: int  # the wide run's
+    horizon: int  # the wide run's horizon, in environment steps
     stretch: float  # the wide run's steps, as a multiple of the narrow run's
 
     @property
@@ -47,15 +47,15 @@ class Widening:
 
     @property
     def batch_growth(self) -> int:
-        """A power of two, which lets the updates use some of the extra steps: 4 for a run that is 64 times as long."""
+        """The factor on the batch size, to use some extra steps: a power of two, 4 for a run 64 times as long."""
         return 2 ** round(math.log2(self.stretch) / 3)
 
     def warmup(self, narrow_steps: int) -> int:
-        """All environments begin together, so their first steps show one moment many times over."""
+        """The wide run's warm-up steps. Environments start together, so their first steps are much alike."""
         return max(narrow_steps, min(WARMUP_EACH * self.num_envs, self.horizon // 40))
 
     def durations(self, part: Part) -> dict[str, float]:
-        """The lengths of the schedules under `part` that are relative. They keep their share of the run."""
+        """The relative schedule lengths under `part`, by key, stretched to keep their fraction of the run."""
         relative = {key: x for key, x in following(part) if key.endswith(".steps") and is_relative(x)}
         return {key: relative_number(x) * self.stretch for key, x in relative.items()}
 
@@ -72,17 +72,17 @@ class Tuned(Part):
         return max(self.steps, self.steps_each * num_envs) if num_envs > self.num_envs else self.steps
 
     def widening(self, num_envs: int, horizon: int) -> Widening:
-        """The first `steps` count in full, so a short run keeps all its updates."""
+        """Compares a run with the tuned run. Only steps beyond `steps` stretch it, so a short run keeps its updates."""
         stretch = max(1, min(self.steps_for(num_envs), horizon) / self.steps)
         return Widening(self.num_envs, num_envs, horizon, stretch)
 
     def shortfall(self, num_envs: int, steps: int, updates: int) -> str | None:
-        """Why a run of `steps` and `updates` is too short for its width, if it is, and how long it should be."""
+        """A warning, with a better length, if a run of `steps` and `updates` is too short for its width. Else None."""
         has_few_steps, has_few_updates = 2 * steps < self.steps_each * num_envs, 2 * updates < LEAST_UPDATES
         if num_envs <= self.num_envs or not (has_few_steps or has_few_updates):
             return None
         enough, remedy = self.steps_for(num_envs), "fewer environments"
-        if 2 * steps >= enough:  # the steps are not the cause, so a written number holds the updates down
+        if 2 * steps >= enough:  # the steps suffice, so an explicit setting is limiting the updates
             remedy = 'leave the agent\'s sizes and counts of updates unset, or write them as "~N" to follow the width'
         if has_few_updates:
             enough = max(enough, num_envs * math.ceil(steps / num_envs * LEAST_UPDATES / updates))
@@ -102,7 +102,7 @@ def following(part: Part) -> Iterator[tuple[str, Any]]:
 
 
 def unless_written(setting: Any, value: Any) -> Any:
-    """`value`, if `setting` is "auto" or relative. A number that the user wrote stays."""
+    """Returns `value` if `setting` is "auto" or relative, or else the number that the user wrote."""
     return value if isinstance(setting, str) else setting
 
 

@@ -24,7 +24,7 @@ class ActionPart(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Actions:
-    """The index counts through the combinations with the last element changing fastest."""
+    """The structure of an action. An index counts through the combinations, with the last element changing fastest."""
 
     parts: tuple[ActionPart, ...]
     structure: Any = jax.tree.structure(0)
@@ -38,7 +38,7 @@ class Actions:
 
     @classmethod
     def single(cls, count: int) -> "Actions":
-        """One choice of `count`, taken as its index."""
+        """A single choice among `count` actions, which the environment takes as the index itself."""
         return cls((ActionPart((), (count,), (0,)),))
 
     @property
@@ -51,11 +51,11 @@ class Actions:
 
     @property
     def layout(self) -> tuple[list[tuple[Any, ...]], tuple[int, ...]]:
-        """The keys that lead to the action's arrays, and the size of each element. They decide what an index means."""
+        """The paths to the action's arrays, and the size of each element. Together they decide what an index means."""
         return paths_of(self.structure), self.sizes
 
     def decode(self, index: Any) -> Any:
-        """The actions [B, ...] that `index` [B] stands for, in NumPy or JAX as it is."""
+        """The actions [B, ...] that `index` [B] stands for. They are NumPy or JAX arrays, to match `index`."""
         xp, stride, arrays = index.__array_namespace__(), self.count, []
         for part in self.parts:
             digits = []
@@ -80,7 +80,7 @@ def is_joint(shapes: Sequence[tuple[int, ...]], sizes: tuple[int, ...]) -> bool:
 
 
 def joint_mask(masks: Sequence[jax.Array], sizes: tuple[int, ...]) -> jax.Array:
-    """[B, A] the legal combinations, from the arrays [B, ...] of an observation's mask."""
+    """The legal combinations [B, A], from the arrays [B, ...] of an observation's mask."""
     rows = len(masks[0])
     flags = jnp.concatenate([x.reshape(rows, -1).astype(bool) for x in masks], axis=1)
     if is_joint([x.shape[1:] for x in masks], sizes):

@@ -1,4 +1,4 @@
-"""What agents and environments agree on. N is the number of parallel environments, A of actions."""
+"""The spec of an environment's observations and actions. N is the number of environments, and A of actions."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from jaxdqn.spec.trees import PyTree, paths_of
 from jaxdqn.xla.precision import narrow_type
 
 GRID_SIDE, SCREEN_SIDE = 3, 36
-"""From these sizes on, an image counts as a grid, and as a screen."""
+"""The shortest side at which an image counts as a grid, and at which it counts as a screen."""
 
 ACTION_MASK = "action_mask"
 """A dictionary observation with this key marks the legal actions: [A], or one flag for each choice of each part."""
@@ -29,7 +29,7 @@ class Leaf(NamedTuple):
     start: int = 0  # the first of those indexes
     top: int = 0  # above 0, networks see the entries divided by this
     trailing: int = 0  # above 0 for a screen that comes as [..., H, W, trailing], with further channels in front
-    is_text: bool = False  # it comes as a string, which `words.encode` turns into this array
+    is_text: bool = False  # the environment gives a string, which `words.encode` turns into this array
 
     @property
     def size(self) -> int:
@@ -40,7 +40,7 @@ class Leaf(NamedTuple):
         return len(self.shape) == 3
 
     def arrange(self, x: jax.Array) -> jax.Array:
-        """[B, *shape], from the entries [B, ...] in the order that the environment gives them."""
+        """Casts and rearranges `x` [B, ...], as the environment gives it, to [B, *shape]."""
         x, rows = x.astype(self.dtype), x.shape[0]
         if self.trailing:
             x = jnp.moveaxis(x.reshape(rows, -1, *self.shape[:2], self.trailing), 1, 3)
@@ -61,10 +61,10 @@ class Spec:
     num_envs: int = 1
     frame_stack: int = 1  # every leaf's last axis holds this many frames, oldest first
     time_limit: int = 1  # no episode is truncated in fewer steps than this
-    structure: Any = jax.tree.structure(0)  # of an observation
+    structure: Any = jax.tree.structure(0)  # the tree structure of an observation
     bounds: tuple[tuple[float, float], ...] = ()  # declared (low, high) of each entry, if a frame is one vector
-    actions: Actions | None = None  # how the environment takes them, unless as the index itself
-    on_host: bool = False  # whether it runs outside the compiled loop, where its steps cost more
+    actions: Actions | None = None  # the structure of an action; None if the environment takes the index itself
+    on_host: bool = False  # whether the environment runs outside the compiled loop, where its steps cost more
     given: tuple[Leaf, ...] = dataclasses.field(default=(), compare=False)  # the shapes and types before any encoding
 
     @property
@@ -98,13 +98,13 @@ class Spec:
     def difference(self, trained: "Spec") -> str | None:
         """How this environment differs from the one that a policy was `trained` on, if the policy cannot play it."""
         pairs = {"observations": (trained.leaves, self.leaves), "actions": (trained.num_actions, self.num_actions)}
-        if trained.structure is not None:  # a policy of format 1 does not record the rest
+        if trained.structure is not None:  # a policy of format 1 records neither keys nor action parts
             pairs["keys in its observations"] = trained.paths, self.paths
             pairs["parts in its actions"] = trained.action_parts.layout, self.action_parts.layout
         return next((f"other {name}: {old} there, {new} now" for name, (old, new) in pairs.items() if old != new), None)
 
     def decode(self, index: jax.Array) -> PyTree:
-        """Indexes [B], as the environment takes its actions."""
+        """Converts action indexes [B] to the actions that the environment takes."""
         return self.action_parts.decode(index)
 
     def check_mask(self) -> None:
@@ -113,14 +113,14 @@ class Spec:
             is_joint([leaf.shape for path, leaf in pairs if path[0] == ACTION_MASK], self.action_parts.sizes)
 
     def legal(self, obs: PyTree) -> jax.Array | None:
-        """[B, A] the actions that the newest frame of `obs` allows, if it says."""
+        """The legal actions [B, A] in the newest frame of `obs`, or None if `obs` has no mask."""
         if not (isinstance(obs, Mapping) and ACTION_MASK in obs):
             return None
         masks = [x[..., -(x.shape[-1] // self.frame_stack) :] for x in jax.tree.leaves(obs[ACTION_MASK])]
         return joint_mask(masks, self.action_parts.sizes)
 
     def arrange(self, arrays: Sequence[jax.Array]) -> PyTree:
-        """Observations, from their leaves [B, ...] as the environment gives them."""
+        """Builds observations from their leaves [B, ...], as the environment gives them."""
         return self.structure.unflatten([leaf.arrange(x) for leaf, x in zip(self.leaves, arrays, strict=True)])
 
     def zeros(self, *batch: int) -> PyTree:

@@ -35,8 +35,8 @@ class Batch(NamedTuple):
     discount: jax.Array  # [B] γ^k, or 0 if the episode terminated
     next_obs: PyTree  # [B, ...] k steps later; zeros after a termination, where replay keeps single frames
     weight: jax.Array  # [B] importance weights
-    position: jax.Array  # [B] int32, where in replay each came from
-    first_reward: jax.Array  # [B] that of the first step alone, as an auxiliary loss may predict it
+    position: jax.Array  # [B] int32, each transition's position in replay
+    first_reward: jax.Array  # [B] the reward of the first step alone, which an auxiliary loss may predict
     terminated: jax.Array  # [B] bool, whether `next_obs` ends the episode, other than by a time limit
 
 

@@ -36,5 +36,5 @@ def where(condition: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
 
 
 def merge_leading(tree: PyTree) -> PyTree:
-    """[T, B, ...] to [T·B, ...]."""
+    """Reshapes each leaf from [T, B, ...] to [T·B, ...]."""
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

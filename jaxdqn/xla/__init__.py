@@ -1,1 +1,1 @@
-"""What XLA needs to run a loop fast and correctly: its shape, its scatters, its precision and a sound version."""
+"""Helpers that make XLA fast and correct: loop and scatter rewrites, 32-bit precision, and a version check."""

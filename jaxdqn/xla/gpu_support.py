@@ -23,7 +23,7 @@ def how_to_get_cuda() -> str:
 
 
 def check_compiler(platform: str | None = None) -> None:
-    """`platform` is what will be compiled for: by default, JAX's default backend."""
+    """Raises if `platform` (by default, JAX's default backend) is a GPU and this jaxlib miscompiles for GPUs."""
     if jaxlib.version.__version_info__ < FIRST_SOUND and (platform or jax.default_backend()) == "gpu":
         raise InputError(
             f"jaxlib {jaxlib.version.__version__} computes some networks wrongly on a GPU, so jaxdqn does not use it "

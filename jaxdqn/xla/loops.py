@@ -1,4 +1,4 @@
-"""Loops shaped for an accelerator, where each kernel costs a launch and each open-ended trip a wait on the host."""
+"""Loops for accelerators, where each kernel costs a launch, and each trip of a `while` loop a wait on the host."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,19 +12,19 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun, jaxprs_in_params
 PyTree = Any
 Sums = dict[str, jax.Array]
 Body = Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]]
-"""From a carry and the clock to the next carry and an output."""
+"""A loop body: maps a carry and the clock (the loop's counter) to the next carry and an output."""
 
 BLOCK = 32
 """The steps that an accelerator takes between two waits on the host."""
 
 MOST_AHEAD = 2**16
-"""The largest array that is computed ahead of its step."""
+"""The most elements in an array that is computed ahead of its step."""
 
 _MOST_UNROLLED = 8
 
 
 def rewritten(item: Any, change: Callable[[Any], Any]) -> Any:
-    """A trace in which `change` has replaced each equation, at every depth."""
+    """Applies `change` to every equation of a jaxpr, including those of nested jaxprs."""
     if isinstance(item, ClosedJaxpr) and item.jaxpr is not item:
         return item.replace(jaxpr=rewritten(item.jaxpr, change))
     if type(item) is tuple:
@@ -39,7 +39,7 @@ def rewritten(item: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def unrolled(trace: Any, longest: int) -> Any:
-    """A trace with its loops of up to `longest` trips written out."""
+    """Fully unrolls each scan of up to `longest` trips in a jaxpr."""
 
     def unroll(equation: Any) -> Any:
         if equation.primitive.name != "scan" or equation.params["length"] > longest:
@@ -54,12 +54,12 @@ def _variables(atoms: Iterable[Any]) -> list[Var]:
 
 
 def nbytes(tree: PyTree) -> int:
-    """Of arrays, or of their shapes and types."""
+    """The total bytes of a tree of arrays, or of shapes with dtypes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def _must_wait(equation: Any) -> bool:
-    """Whether it would notice being batched, or being run for a step that is never taken."""
+    """Whether an equation cannot be computed ahead: it is unsafe to batch, or to run for a step that is never taken."""
     if equation.effects or equation.primitive.name in ("pure_callback", "ffi_call", "while"):
         return True
     return any(_must_wait(inner) for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
@@ -72,16 +72,16 @@ def _is_worth_keeping(equation: Any, most: int) -> bool:
 
 
 class Split(NamedTuple):
-    """A body in two parts. The first gives all that follows from the clock alone: keys, random numbers, schedules."""
+    """A loop body in two parts. `ahead` computes what depends only on the clock: keys, random numbers, schedules."""
 
-    ahead: Callable[[PyTree, jax.Array], list[jax.Array]]  # of the carry and one clock
-    rest: Callable[[PyTree, list[jax.Array]], tuple[PyTree, PyTree]]  # of the carry and what `ahead` gave
-    ahead_bytes: int  # for one clock
+    ahead: Callable[[PyTree, jax.Array], list[jax.Array]]  # takes the carry and one clock
+    rest: Callable[[PyTree, list[jax.Array]], tuple[PyTree, PyTree]]  # takes the carry and `ahead`'s result
+    ahead_bytes: int  # the size of `ahead`'s result for one clock
     has_effects: bool
 
 
 def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0) -> Split:
-    """Any leaf of the carry that `body` passes on untouched, such as a seed, counts as a constant."""
+    """Splits `body` into a `Split`. A leaf of the carry that `body` never changes, such as a seed, is a constant."""
     traced, shapes = jax.make_jaxpr(body, return_shape=True)(carry, jnp.int32(0))
     traced = unrolled(traced, longest_unrolled) if longest_unrolled else traced
     jaxpr = traced.jaxpr
@@ -122,8 +122,8 @@ def split(body: Body, carry: PyTree, most_ahead: int, longest_unrolled: int = 0)
 def summed(
     body: Callable[[PyTree, Any], tuple[PyTree, Sums]], carry: PyTree, xs: Any, length: int
 ) -> tuple[PyTree, Sums]:
-    """`lax.scan`, with each named output summed over the trips. They are one vector, which one kernel adds to."""
-    body = jax.jit(body)  # traced once, both for its names and for the loop
+    """`lax.scan`, with each named output summed over the trips. The sums share one vector, so one kernel adds them."""
+    body = jax.jit(body)  # traced once, both for the names of its outputs and for the loop
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
     names = list(body.eval_shape(carry, one)[1])
 
@@ -142,15 +142,18 @@ def over_clocks(body: Body, carry: PyTree, clocks: jax.Array) -> tuple[PyTree, S
 
 
 class Blocks(NamedTuple):
-    """How `in_blocks` suits its loop to a platform."""
+    """The options of `in_blocks` for one platform."""
 
     length: int
-    is_fixed: bool  # every block makes all its trips, so that the host need not be asked
+    is_fixed: bool  # every block makes all its trips, so that the loop never waits on the host for its condition
     most_ahead: int
 
 
 def blocks_for(platform: str, steps_a_trip: int) -> Blocks:
-    """A CPU pays only for many small loops of hashing, and would lose large arrays from its cache."""
+    """The `Blocks` for a platform.
+
+    A CPU draws only small arrays ahead. That saves many small RNG loops, and large arrays would leave its cache.
+    """
     length = -(-BLOCK // steps_a_trip)
     return Blocks(length, False, min(MOST_AHEAD, 512)) if platform == "cpu" else Blocks(length, True, MOST_AHEAD)
 
@@ -158,15 +161,15 @@ def blocks_for(platform: str, steps_a_trip: int) -> Blocks:
 def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carry: PyTree, blocks: Blocks) -> PyTree:
     """`lax.fori_loop`, with the random numbers of each block drawn at once.
 
-    Blocks begin at multiples of their length, and there is one copy of `body`, so no bit depends on `start` or `stop`.
-    A fixed block skips its spare trips by a branch, which a CUDA graph takes by itself if there is no loop in it.
+    Blocks begin at multiples of their length and `body` is compiled once, so no result's bits depend on `start` or
+    `stop`. A fixed block skips spare trips with a branch, which a CUDA graph runs without the host if it has no loop.
     """
     length = blocks.length
     if length == 1:
         return lax.fori_loop(start, stop, body, carry)
     longest_unrolled = _MOST_UNROLLED if blocks.is_fixed else 0
     parts = split(lambda carry, clock: (body(clock, carry), None), carry, blocks.most_ahead, longest_unrolled)
-    is_fixed = blocks.is_fixed and not parts.has_effects  # these wait on the host anyway, and cannot be in a branch
+    is_fixed = blocks.is_fixed and not parts.has_effects  # effects wait on the host anyway, and cannot be in a branch
 
     def run_block(block: jax.Array, carry: PyTree) -> PyTree:
         first = block * length

@@ -24,7 +24,7 @@ def narrowed(tree: Any) -> Any:
 
 
 def in_32_bits(function: Callable[P, R]) -> Callable[P, R]:
-    """`function`, traced with 64-bit types switched off. Arguments that have them are narrowed."""
+    """Wraps `function` to be traced with 64-bit types switched off. 64-bit arguments are cast to 32 bits."""
 
     @functools.wraps(function)
     def wrapper(*arguments: P.args, **options: P.kwargs) -> R:

@@ -1,4 +1,4 @@
-"""Spares a GPU the sort that determinism adds to each `x.at[indexes].set(values)`.
+"""Avoids the sort that deterministic mode adds to each `x.at[indexes].set(values)` on a GPU.
 
 XLA sorts the indexes of a whole wave to decide which of two writes to one place wins. An environment makes only a few
 writes at a time, so comparing each with the later ones is enough. The last write wins, as it does on a CPU.
@@ -17,7 +17,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxdqn.xla import loops
 
 MOST_WRITES = 64
-"""To one array at a time. The comparisons grow with the square of this, so XLA's sort takes any more."""
+"""The most writes in a scatter that is rewritten. Comparisons grow quadratically, so larger ones keep XLA's sort."""
 
 
 def _write_axes(indexes: Any, numbers: lax.ScatterDimensionNumbers) -> list[int]:
@@ -55,7 +55,7 @@ def _without_sort(equation: Any) -> Any:
 
 
 def without_sorts(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with each small scatter's indexes made unique."""
+    """Wraps `function` so that each small scatter has unique indexes, and so needs no sort."""
 
     def replayed(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)

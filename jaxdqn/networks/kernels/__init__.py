@@ -1,4 +1,4 @@
-"""What layers are made of, each with its gradient. `cpu` and `gpu` spell them as XLA runs them fastest there."""
+"""The operations that layers are built from, with their gradients. `cpu` and `gpu` hold each platform's fast form."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ def _fenced(x: jax.Array) -> jax.Array:
 
 
 fence = kernel(lambda x: x, lambda x: (_fenced(x), None), lambda _, g: _fenced(g))
-"""The identity. On a CPU, it keeps a reshape out of the loops on either side, which then vectorise."""
+"""The identity. On a CPU it stops XLA from fusing a reshape into the neighbouring loops, so that they vectorise."""
 
 
 def _product(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -28,7 +28,7 @@ def _product(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
-    """[K, F], from a product's input [B, K] and the gradient of its output [B, F]."""
+    """The gradient [K, F] of a matmul's weights, from its input [B, K] and its output's gradient [B, F]."""
     return lax.platform_dependent(x, g, cpu=cpu.weight_gradient, default=gpu.weight_gradient)
 
 
@@ -47,7 +47,7 @@ def dot(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _channel_sums(g: jax.Array) -> jax.Array:
-    """[B, ..., C] to [C]."""
+    """Sums [B, ..., C] to [C]."""
     return lax.platform_dependent(as_rows(g), cpu=cpu.column_sums, default=gpu.column_sums)
 
 
@@ -65,7 +65,7 @@ def _rectified(x: jax.Array) -> jax.Array:
 
 
 relu = kernel(jax.nn.relu, lambda x: (_rectified(x),) * 2, lambda y, g: jnp.where(y <= 0, 0, g))
-"""Without the NaN checks of `maximum`. Its gradient reads the output, since XLA would compute `x` again."""
+"""ReLU without the NaN checks of `maximum`. The gradient reads the output, since XLA would recompute `x`."""
 
 
 def _standardized(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, Standardized]:
@@ -89,7 +89,7 @@ standardize = kernel(lambda x, scale: _standardized(x, scale)[0], _standardize_f
 
 
 def conv(x: jax.Array, w: jax.Array, stride: int, padding: Sequence[tuple[int, int]]) -> jax.Array:
-    """x [B, H, W, C] with a square kernel w [k, k, C, F]."""
+    """Convolves x [B, H, W, C] with a square kernel w [k, k, C, F]."""
     x, plain = jnp.pad(x, [(0, 0), *padding, (0, 0)]), functools.partial(convolved, stride=stride)
     if plainly.value:
         return plain(x, w)
@@ -118,7 +118,7 @@ def sliding_max(x: jax.Array, size: int, stride: int) -> jax.Array:
 
 
 def over_actions(x: jax.Array) -> jax.Array:
-    """[B, A, ...] summed over A. A CPU vectorises that only along the last axis, or written out."""
+    """Sums [B, A, ...] over A. A CPU vectorises a sum only if it is along the last axis, or unrolled."""
     if plainly.value:
         return x.sum(1)
     if x.ndim > 2:
@@ -127,6 +127,6 @@ def over_actions(x: jax.Array) -> jax.Array:
 
 
 def best_action(q: jax.Array) -> jax.Array:
-    """[..., A] to the index of the first largest."""
+    """The argmax [...] of q [..., A]. The first action wins a tie."""
     plain = functools.partial(lax.argmax, axis=q.ndim - 1, index_dtype=jnp.int32)
     return plain(q) if plainly.value else lax.platform_dependent(q, cpu=plain, default=gpu.best_action)

@@ -15,20 +15,20 @@ class Standardized(NamedTuple):
 
     x: jax.Array  # [..., C]
     unit: jax.Array  # [..., C] with mean 0 and variance 1
-    inverse: jax.Array  # [..., 1] of the deviation
+    inverse: jax.Array  # [..., 1] one over the standard deviation
     scale: jax.Array  # [C]
 
 
 def convolved(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
-    """The library's own convolution, with no padding."""
+    """XLA's standard convolution, with no padding."""
     return lax.conv_general_dilated(x, w, (stride, stride), "VALID", dimension_numbers=LAYOUT)
 
 
 def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
-    """[B, H, W, C] to [B, H', W', size·size·C], as one gather of contiguous rows."""
+    """The windows [B, H', W', size·size·C] of images [B, H, W, C] (im2col), as one gather of contiguous rows."""
     batch, height, width, channels = x.shape
     row, column, line = np.indices(((height - size) // stride + 1, (width - size) // stride + 1, size), np.int32)
-    starts = ((row * stride + line) * width + column * stride) * channels  # in any one image
+    starts = ((row * stride + line) * width + column * stride) * channels  # offsets within one flattened image
     axes = lax.GatherDimensionNumbers(offset_dims=(0, 2), collapsed_slice_dims=(), start_index_map=(1,))
     lines = lax.gather(
         x.reshape(batch, -1), starts.reshape(-1, 1), axes, (batch, size * channels), mode="promise_in_bounds"
@@ -37,5 +37,5 @@ def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
 
 
 def as_rows(x: jax.Array) -> jax.Array:
-    """[..., C] to [rows, C]."""
+    """Reshapes [..., C] to [rows, C]."""
     return x.reshape(-1, x.shape[-1])

@@ -1,6 +1,6 @@
 """The kernels on a CPU.
 
-Inside a loop, XLA runs a convolution's gradient in a naive kernel. It also runs a product with a transposed left side,
+Inside a loop, XLA runs a convolution's gradient in a naive kernel. It also runs a matmul with a transposed left side,
 which every weight gradient is, at half speed and with a summation order that depends on the number of threads.
 """
 
@@ -14,14 +14,14 @@ from jax import lax
 from jaxdqn.networks.kernels.common import LAYOUT, Standardized, as_rows, patches
 
 FEW_TERMS = 4
-"""The most terms of a product that are written out."""
+"""The largest inner dimension for which a matmul is unrolled into elementwise terms."""
 
 
 def unfused(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """`function(x)`, kept apart from its neighbours by a branch that is always taken.
+    """Computes `function(x)` in a branch that is always taken, so that XLA cannot fuse it with its neighbours.
 
     XLA would otherwise fuse whatever computes `x` into a gather or a transpose, and redo it for every element read.
-    It drops optimization barriers before it fuses.
+    An optimization barrier does not help, since XLA drops those before it fuses.
     """
     result = jax.eval_shape(function, x)
     return lax.cond(lax.optimization_barrier(True), function, lambda _: jnp.zeros(result.shape, result.dtype), x)
@@ -41,14 +41,14 @@ def _transposed(x: jax.Array) -> jax.Array:
 
 
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
-    """A few terms are written out, and then share a loop with the bias and the ReLU."""
+    """x [B, K] times w [K, F]. A small K is unrolled, so that it fuses with the bias and the ReLU."""
     if len(w) > FEW_TERMS or w.dtype != jnp.float32:  # bfloat16 would round after every term
         return x @ w
     return sum(x[:, i, None] * w[i] for i in range(len(w)))  # type: ignore[return-value]
 
 
 def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
-    """By whichever explicit transpose moves less data."""
+    """`x.T @ g`, computed by whichever explicit transpose moves less data."""
     (rows, inputs), outputs = x.shape, g.shape[1]
     if rows * inputs <= (rows + inputs) * outputs:
         return _transposed(x) @ g
@@ -56,7 +56,7 @@ def weight_gradient(x: jax.Array, g: jax.Array) -> jax.Array:
 
 
 def column_sums(x: jax.Array) -> jax.Array:
-    """XLA vectorises a product with ones, but not a sum down columns."""
+    """Sums [rows, C] to [C] as a matmul with ones, which XLA vectorises, unlike a sum down columns."""
     return lax.optimization_barrier(jnp.ones(len(x), x.dtype)) @ x
 
 
@@ -69,7 +69,7 @@ def conv_forward(stride: int, x: jax.Array, w: jax.Array) -> tuple[jax.Array, An
 def conv_backward(stride: int, saved: Any, g: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, rows, w = saved
     size = w.shape[0]
-    # The transposed convolution, spelled in the one layout that XLA runs fast inside a loop.
+    # The transposed convolution, in the only layout that XLA runs fast inside a loop.
     padding = [(size - 1, size - 1 + (extent - size) % stride) for extent in x.shape[1:3]]
     flipped = lax.optimization_barrier(w[::-1, ::-1].swapaxes(2, 3))
     dx = lax.conv_general_dilated(g, flipped, (1, 1), padding, (stride, stride), dimension_numbers=LAYOUT)

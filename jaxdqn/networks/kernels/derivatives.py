@@ -1,7 +1,7 @@
-"""A kernel is a plain function, a faster spelling of it, and that spelling's gradient.
+"""Custom gradients that also allow forward mode. A kernel is a plain function, a faster version, and its gradient.
 
-`jax.custom_vjp` would rule out forward mode. Here a kernel's tangent is a linear operation of its own. It is
-evaluated through the plain function, and `jax.grad` transposes it into the fast gradient, which is all that XLA sees.
+`jax.custom_vjp` would rule out forward mode, so a kernel's tangent is a linear primitive instead. Forward mode
+evaluates it through the plain function. `jax.grad` transposes it into the fast gradient, which is all that XLA sees.
 """
 
 import functools
@@ -14,12 +14,12 @@ from jax.interpreters import ad, batching, mlir
 
 Arrays = list[Any]
 Linear = Callable[[Arrays, Arrays], Arrays]
-"""Of some fixed arrays, and of some that it is linear in."""
+"""A function of two lists of arrays, which is linear in the second list."""
 
 plainly = jax.make_user_context(False)
-"""Within `with plainly(True):`, kernels are their plain functions, which other runtimes know."""
+"""Within `with plainly(True):`, kernels use their plain functions, which other runtimes such as ONNX support."""
 
-# Its operands are `count` fixed arrays and then the tangents. `likes` are the types of its results.
+# Operands are `count` fixed arrays, then the tangents. `along` is the JVP, `back` the VJP, `likes` the result types.
 _tangent = Primitive("kernel_tangent")
 _tangent.multiple_results = True
 
@@ -58,10 +58,10 @@ batching.primitive_batchers[_tangent] = _batched
 def kernel(
     plain: Callable[..., Any], forward: Callable[..., tuple[Any, Any]], backward: Callable[[Any, Any], Any]
 ) -> Callable[..., Any]:
-    """`plain`, of trees of arrays, computed by `forward` and differentiated by `backward`.
+    """A function equal to `plain`, over pytrees, that is computed by `forward` and differentiated by `backward`.
 
-    `forward` gives the result and what to save. `backward` takes that and the result's gradient, and gives that of each
-    float argument.
+    `forward` returns the result and residuals. `backward` takes the residuals and the result's gradient, and returns
+    the gradient of each float argument.
     """
 
     @jax.custom_jvp
@@ -72,21 +72,21 @@ def kernel(
     def with_tangent(arguments: Any, tangents: Any) -> tuple[Any, Any]:
         result, saved = forward(*arguments)
         fixed = jax.tree.leaves((arguments, saved))
-        of_fixed: Any = jax.tree.structure((arguments, saved))
-        of_result: Any = jax.tree.structure(result)
-        kinds = jax.tree.map(lambda x: x if x.dtype == jax.dtypes.float0 else ..., tangents)  # flags have none
+        fixed_tree: Any = jax.tree.structure((arguments, saved))
+        result_tree: Any = jax.tree.structure(result)
+        kinds = jax.tree.map(lambda x: x if x.dtype == jax.dtypes.float0 else ..., tangents)  # non-floats have none
 
         def along(fixed: Arrays, tangents: Arrays) -> Arrays:
             given = iter(tangents)
             whole = jax.tree.map(lambda x: next(given) if x is ... else x, kinds)
-            return jax.tree.leaves(jax.jvp(plain, of_fixed.unflatten(fixed)[0], whole)[1])
+            return jax.tree.leaves(jax.jvp(plain, fixed_tree.unflatten(fixed)[0], whole)[1])
 
         def back(fixed: Arrays, gradients: Arrays) -> Arrays:
-            return jax.tree.leaves(backward(of_fixed.unflatten(fixed)[1], of_result.unflatten(gradients)))
+            return jax.tree.leaves(backward(fixed_tree.unflatten(fixed)[1], result_tree.unflatten(gradients)))
 
         likes = tuple(map(jax.typeof, jax.tree.leaves(result)))
         operands = *fixed, *(x for x in jax.tree.leaves(tangents) if x.dtype != jax.dtypes.float0)
-        return result, of_result.unflatten(
+        return result, result_tree.unflatten(
             _tangent.bind(*operands, along=along, back=back, count=len(fixed), likes=likes)
         )
 

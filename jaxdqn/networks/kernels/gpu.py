@@ -1,8 +1,8 @@
 """The kernels on an accelerator, where a small network's time goes to launches and to memory, not to arithmetic.
 
-A library's product reads and writes whole arrays. One with a narrow side is written out instead, and XLA then merges it
-with the bias, the ReLU and their gradients. Convolutions are products too: under `vmap` a library's become grouped
-ones, and each cuts the CUDA graph in two.
+A library matmul reads and writes whole arrays. A matmul with a narrow side is unrolled instead, so that XLA fuses it
+with the bias, the ReLU and their gradients. Convolutions are written as matmuls: under `vmap`, library convolutions
+become grouped convolutions, and each of those cuts the CUDA graph in two.
 """
 
 import functools
@@ -16,10 +16,10 @@ from jax import lax
 from jaxdqn.networks.kernels.common import EPSILON, Standardized, as_rows, patches
 
 NARROW = 8
-"""The widest side of a product that is written out."""
+"""The largest dimension over which a matmul or a reduction is unrolled."""
 
 SMALL_KERNEL = 1536
-"""The most weights in a convolution that is written out. Those for MinAtar have up to 1,440."""
+"""The most weights in a convolution that is unrolled. MinAtar's convolutions have up to 1,440."""
 
 
 def _is_narrow(x: jax.Array, side: int) -> bool:
@@ -62,7 +62,7 @@ def _convolve(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
 
 
 def _input_gradient(x: jax.Array, w: jax.Array, g: jax.Array, stride: int) -> jax.Array:
-    """Each place in the window adds its share to the pixels that it saw, so that nothing is scattered."""
+    """The gradient of a convolution's input, as a sum of one padded array per kernel offset, to avoid a scatter."""
     shares = (g @ as_rows(w).T).reshape(*g.shape[:3], *w.shape[:3])
 
     def spread(row: int, column: int) -> jax.Array:
@@ -84,18 +84,18 @@ def conv_backward(stride: int, saved: Any, g: jax.Array) -> tuple[jax.Array, jax
 
 
 def standardize_backward(saved: Standardized, g: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One pass for the four sums over each row, and one for the rest. Only the input is kept from the forward pass."""
+    """LayerNorm's gradient from the saved input alone, in two passes: four means over each row, then the results."""
     x, scaled = as_rows(saved.x), as_rows(g) * saved.scale
-    x = x - x[:, :1]  # near enough to the mean for the variance to keep its digits
-    mean, square, pull, pull_along = (terms.mean(-1, keepdims=True) for terms in (x, x * x, scaled, scaled * x))
+    x = x - x[:, :1]  # roughly centres each row, so that the variance does not lose precision
+    mean, square, g_mean, g_x_mean = (terms.mean(-1, keepdims=True) for terms in (x, x * x, scaled, scaled * x))
     inverse = lax.rsqrt(jnp.maximum(square - mean * mean, 0) + EPSILON)
     unit = (x - mean) * inverse
-    dx = inverse * (scaled - pull - unit * inverse * (pull_along - mean * pull))
+    dx = inverse * (scaled - g_mean - unit * inverse * (g_x_mean - mean * g_mean))
     return dx.reshape(g.shape), column_sums(as_rows(g) * unit)
 
 
 def over_actions(x: jax.Array) -> jax.Array:
-    """A few terms are written out, since a reduction would be a kernel of its own."""
+    """Sums [B, A, ...] over A. A small A is unrolled, since a reduction would launch a separate kernel."""
     return x.sum(1) if x.shape[1] > NARROW else functools.reduce(jnp.add, jnp.unstack(x, axis=1))
 
 

@@ -1,7 +1,7 @@
 """A gated cell run along sequences. T is their length, B their number and W the cell's width.
 
-Only the product with the last output is inside the loop, in either direction. Autodiff would also add up the weights'
-gradient there, a thin product at a time.
+The only matmul inside the loop, forward or backward, is with the recurrent weights. Their gradient is one matmul
+after the loop, whereas autodiff would accumulate it inside, with a thin matmul at every step.
 """
 
 import functools
@@ -17,10 +17,10 @@ from jaxdqn.networks.kernels.common import as_rows
 from jaxdqn.networks.kernels.derivatives import kernel
 
 State = tuple[jax.Array, ...]
-"""Each [B, W]. The first is the cell's output."""
+"""A cell's state: arrays [B, W], of which the first is the cell's output."""
 
 Gates = Callable[[State, Any, jax.Array], State]
-"""The next state, elementwise from the state, a step's input, and the output's product with the weights."""
+"""Computes the next state, elementwise, from the state, a step's input, and the previous output times the weights."""
 
 
 def _cleared(is_first: jax.Array, state: State) -> State:
