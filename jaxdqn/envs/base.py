@@ -13,13 +13,13 @@ from jaxdqn.spec import Metrics, PyTree, Spec
 
 
 class TimeStep(NamedTuple):
-    """What came of one step of every environment."""
+    """The result of one step of all N environments."""
 
-    obs: PyTree  # [N, ...] what to act on next: a new episode's first, where one just ended
+    obs: PyTree  # [N, ...] the observation to act on next. Where an episode ended, it is the next episode's first
     reward: jax.Array  # [N] float32
     terminated: jax.Array  # [N] bool
     truncated: jax.Array  # [N] bool
-    final_obs: PyTree  # [N, ...] the true successor, which differs from `obs` only where an episode ended
+    final_obs: PyTree  # [N, ...] the observation before any reset. It differs from `obs` only where an episode ended
     metrics: Metrics = {}  # each [N], averaged over the steps
     episode_metrics: Metrics = {}  # each [N], averaged over the steps that end an episode
 
@@ -34,21 +34,21 @@ class VectorEnv(Protocol):
     spec: Spec
 
     def reset(self, key: jax.Array) -> tuple[PyTree, PyTree]:
-        """The state and the first observations."""
+        """Returns the state and the first observations [N, ...]."""
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
-        """`action` [N] has indexes from 0 to `spec.num_actions` - 1."""
+        """Steps every environment. `action` [N] holds indexes from 0 to `spec.num_actions` - 1."""
 
     def close(self, state: PyTree) -> None:
         """Frees anything held outside `state`."""
 
 
 class _UserCalls:
-    """Calls of the user's Python in a run: steps of environments on the host, and callbacks."""
+    """Tracks calls to the user's Python during a run: steps of host environments, and callbacks."""
 
     def __init__(self) -> None:
-        self.count = 0  # that have ended
-        self.began: dict[int, float] = {}  # of those under way, by thread
+        self.count = 0  # calls that have finished
+        self.began: dict[int, float] = {}  # the start time of each call in progress, by thread id
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -61,4 +61,4 @@ class _UserCalls:
 
 
 user_calls = _UserCalls()
-"""Shows a cluster's watchdog that a slow environment is not stuck, and that a spinning one is."""
+"""Lets a cluster's watchdog tell a slow environment from one that is stuck in a call."""

@@ -22,7 +22,7 @@ SOURCES = {
     "navix": "jaxdqn.envs.suites.navix",
     "xminigrid": "jaxdqn.envs.suites.xminigrid",
 }
-"""A prefix of `env.id` is also the name of the package and of our extra. Ids with none are gymnax's."""
+"""The module for each prefix of `env.id`. A prefix also names the package and our extra. No prefix means gymnax."""
 
 _GYMNAX = "jaxdqn.envs.suites.gymnax"
 
@@ -35,7 +35,7 @@ def prefix_of(reference: Any) -> str | None:
 
 
 def _adopt(thing: Any, factory: Callable[[], Any] | None) -> Source:
-    """`thing` is an environment, or one with its parameters. `factory` makes another."""
+    """Returns the source for `thing`, an environment or an (environment, params) pair. `factory` builds another."""
     env = thing[0] if isinstance(thing, tuple) and thing else thing
     if own.is_vector_env(env):
         return own.Own(copy.copy(env))  # `jit` caches traces by an object's identity
@@ -51,7 +51,7 @@ def find(reference: Any, options: Mapping[str, Any]) -> Source:
             reason = f"{value} could not be stored. Pass it again from Python (as `overrides={{KEY: object}}`)."
             raise InputError(reason, f"options.{name}")
     if prefix := prefix_of(reference):
-        if prefix != "gymnasium":  # which jaxdqn depends on
+        if prefix != "gymnasium":  # Gymnasium is always installed
             require(prefix, prefix, reference)
         return importlib.import_module(SOURCES[prefix]).from_id(reference.removeprefix(f"{prefix}:"), options)
     if isinstance(reference, str) and ":" not in reference and not is_unnamed(reference):

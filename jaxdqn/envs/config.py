@@ -1,4 +1,4 @@
-"""`Env`: from the `env` settings to the environment that they name."""
+"""`Env`, which builds the environment that the `env` settings name."""
 
 import contextlib
 import contextvars
@@ -22,9 +22,9 @@ _sources: contextvars.ContextVar[dict[Any, tuple[Source, Any]] | None] = context
 
 @contextlib.contextmanager
 def one_call(within_another: bool = False) -> Iterator[None]:
-    """Within this block each environment is constructed once. The user may edit it as soon as the block is left.
+    """Caches each environment for the length of this block only, since the user may edit it afterwards.
 
-    With `within_another`, an enclosing block's environments are shared.
+    With `within_another`, the cache of an enclosing block is reused.
     """
     outer = _sources.get()
     token = _sources.set(outer if within_another and outer is not None else {})
@@ -58,13 +58,13 @@ class Env(EnvSettings):
         return env.update(env.source().resolve(env))
 
     def _with_frames(self) -> Self:
-        """With numbers for an automatic `frame_skip` and `sticky_actions`."""
+        """Returns these settings with an automatic `frame_skip` or `sticky_actions` replaced by its default."""
         defaults = self.source().frame_defaults(self)
         return self.update({name: value for name, value in defaults.items() if getattr(self, name) == AUTOMATIC})
 
     @one_call(within_another=True)
     def build(self, num_envs: int | None = None, filming: bool = False) -> VectorEnv:
-        """The wrapped environments. Call `resolve` first."""
+        """Builds the batch of environments with its wrappers. Call `resolve` first."""
         settings = self._with_frames()
         env = self.source().build(settings, num_envs or self.num_envs, filming)
         env.spec.check_mask()

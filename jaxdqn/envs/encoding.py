@@ -1,4 +1,4 @@
-"""How an array of an observation reaches the network, given what its environment declares of it."""
+"""Chooses how each array of an observation is encoded for the network, from its declared shape and range."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,17 +8,17 @@ import numpy as np
 from jaxdqn.spec import Leaf
 
 MAX_LEVELS = 32  # a grid with more distinct values than this is a picture, or holds amounts
-_MAX_CHOICES = 256  # of each entry of a vector of categories
+_MAX_CHOICES = 256  # the most categories per entry for which a vector is made one-hot
 _MAX_TOP = 2**16  # beyond this, a declared bound is a stand-in for infinity
 _SCREEN_SIDE = 32
 
 
 class Range(NamedTuple):
-    """Of all the array's entries, both ends included."""
+    """The lowest and highest values of any entry of an array, inclusive."""
 
     low: float
     high: float
-    is_index: bool = False  # the values name things, and do not measure them
+    is_index: bool = False  # the values are categories, not quantities
 
 
 def range_of(low: Any, high: Any) -> Range:
@@ -26,7 +26,7 @@ def range_of(low: Any, high: Any) -> Range:
 
 
 def _channels_last(leaf: Leaf) -> Leaf:
-    """Finds screens laid out [C, H, W], or stacks of them laid out [T, H, W, C] or [T, C, H, W]."""
+    """Moves channels last in a screen [C, H, W], or in a stack of screens [T, H, W, C] or [T, C, H, W]."""
     shape = leaf.shape
     for axis in (1, 2) if len(shape) in (3, 4) else ():
         sides, others = shape[axis : axis + 2], shape[:axis] + shape[axis + 2 :]
@@ -38,7 +38,7 @@ def _channels_last(leaf: Leaf) -> Leaf:
 
 
 def encoded(leaf: Leaf, values: Range | None) -> Leaf:
-    """`leaf`, which describes the array as it is, with the encoding that suits it."""
+    """Returns the raw `leaf` with a suitable encoding: channels last, and integers one-hot or scaled."""
     leaf = _channels_last(leaf)
     if values is None or np.dtype(leaf.dtype).kind not in "iu":
         return leaf
@@ -52,7 +52,7 @@ def encoded(leaf: Leaf, values: Range | None) -> Leaf:
     if is_grid and levels <= MAX_LEVELS:
         grid = leaf._replace(shape=(*leaf.shape, 1)[:3])
         if (values.low, values.high) == (0, 1):
-            return grid._replace(dtype="int8")  # not as flags, since many hold other values than they declare
+            return grid._replace(dtype="int8")  # not bool, since many grids hold values that they do not declare
         fits_a_byte = values.low >= -128 and values.high < 128
         return grid._replace(dtype="int8" if fits_a_byte else grid.dtype, categories=levels, start=low)
     top = int(max(-values.low, values.high))

@@ -20,7 +20,7 @@ def is_vector_env(thing: Any) -> bool:
 
 
 class _Checked:
-    """Gives what the user's environment returns the types that the loop needs, or says what does not fit."""
+    """Checks the shapes that the user's environment returns, and casts them to the dtypes that the loop needs."""
 
     def __init__(self, env: Any) -> None:
         leaves = tuple(x._replace(dtype=narrow_type(x.dtype)) for x in env.spec.leaves)
@@ -56,7 +56,7 @@ class _Checked:
 
 
 class _Resized:
-    """Any number of environments, from enough copies of an object that has a fixed number."""
+    """Provides `count` environments by vectorising over copies of a `VectorEnv` that has a fixed size."""
 
     def __init__(self, env: VectorEnv, count: int) -> None:
         self.env, self.spec = env, dataclasses.replace(env.spec, num_envs=count)

@@ -56,10 +56,10 @@ _SCENES = {"CartPole-v": _cartpole, "MountainCar-v": _mountaincar, "Acrobot-v": 
 
 
 def picture(frame: Any) -> Image.Image:
-    """From [H, W] or [H, W, C] pixels, in bytes or from 0 to 1, enlarged if they are few."""
+    """Makes an image from [H, W] or [H, W, C] pixels, in bytes or from 0 to 1. A small image is enlarged."""
     pixels = np.atleast_3d(frame)[..., :3]
-    is_share = pixels.dtype.kind in "fb" and pixels.max() <= 1
-    pixels = np.broadcast_to(pixels * 255.0 if is_share else pixels, (*pixels.shape[:2], 3)).astype(np.uint8)
+    is_fraction = pixels.dtype.kind in "fb" and pixels.max() <= 1
+    pixels = np.broadcast_to(pixels * 255.0 if is_fraction else pixels, (*pixels.shape[:2], 3)).astype(np.uint8)
     zoom = max(1, 256 // max(pixels.shape[:2]))
     return Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
 
@@ -75,7 +75,7 @@ def _grid(obs: np.ndarray, leaf: Leaf) -> Image.Image:
 
 
 def renderer(env_id: str, spec: Spec) -> Callable[[list[np.ndarray]], Image.Image]:
-    """A function from the leaves of one observation to a picture of its newest frame."""
+    """Returns a function that draws the newest frame of one observation, given its leaves."""
     scene = next((scene for name, scene in _SCENES.items() if name in env_id), None)
     index = 0 if scene else next((i for i, leaf in enumerate(spec.leaves) if len(leaf.shape) in (2, 3)), None)
     if index is None:

@@ -19,7 +19,7 @@ GAPS = (16, 30)  # frames between one block's front and the next one's
 
 @struct.dataclass
 class RunnerState(environment.EnvState):
-    height: jax.Array  # [] of the player's feet
+    height: jax.Array  # [] the height of the player's feet
     rise: jax.Array  # [] the player's upward speed
     blocks: jax.Array  # [3, 3] left edge, width and height of each block, nearest first
 
@@ -37,13 +37,13 @@ def speed(state: RunnerState, params: RunnerParams) -> jax.Array:
 
 
 def scripted_action(state: RunnerState, params: RunnerParams) -> jax.Array:
-    """Survives every course at speeds from 3 to 6: it jumps three frames before the next block would hit."""
+    """Jumps three frames before the next block would hit, which survives every course at speeds from 3 to 6."""
     distance = state.blocks[:, 0] - (PLAYER_X + PLAYER_WIDTH)
     return jnp.any((distance >= 0) & (distance < 3.5 * speed(state, params))).astype(jnp.int32)
 
 
 def _block(draw: jax.Array, after: Any, pace: Any) -> jax.Array:
-    """A block that follows one whose left edge is at `after`, from three uniform numbers."""
+    """Returns the block [3] that follows the block whose left edge is at `after`. `draw` [3] is uniform noise."""
     width, height = (
         jnp.floor(low + u * (high - low + 1)) for u, (low, high) in ((draw[1], WIDTHS), (draw[2], HEIGHTS))
     )
@@ -76,7 +76,7 @@ class Runner(environment.Environment):
         return self.get_obs(state), state, jnp.float32(1), hit, {}
 
     def get_obs(self, state: Any, params: Any = None, key: Any = None) -> jax.Array:
-        """[80, 80, 1] uint8."""
+        """Draws the frame, [80, 80, 1] uint8."""
         x, y = jnp.arange(SIZE) + 0.5, (GROUND - 1 - jnp.arange(SIZE, dtype=jnp.int8))[:, None]
         left, width, top = state.blocks.T[:, :, None]
         skyline = jnp.max(jnp.where((x > left) & (x < left + width), top, 0), axis=0).astype(jnp.int8)

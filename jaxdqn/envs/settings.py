@@ -13,18 +13,18 @@ class EnvSettings(Part):
     num_envs: Annotated[int, Field(ge=1, le=2**24)] = 16
     """Parallel environments in each run."""
     params: Annotated[dict[str, Any], TRACED] = {}
-    """Changes to the environment's parameters, such as `gravity`. Its time limit is static, and `none` lifts it."""
+    """Overrides of the environment's parameters, such as `gravity`. The time limit is static; `none` lifts it."""
     options: Annotated[dict[str, Any], EXACT] = {}
     """Arguments of the environment's constructor, such as `use_minimal_action_set`."""
     frame_stack: Annotated[int, Field(ge=1, le=256)] = 1
-    """Observations joined along their last axis."""
+    """How many recent observations are joined along their last axis."""
     frame_skip: OrAuto[Annotated[int, Field(ge=1, le=10_000)]] = AUTOMATIC
-    """Act every this many frames. `steps` counts actions. `auto` is 1, or an Atari id's own."""
+    """Act every this many frames. `steps` counts actions. `auto` is 1, or the Atari id's default."""
     skip_mode: Literal["repeat", "noop"] = "repeat"
     """What happens on skipped frames: the same action, or action 0."""
     sticky_actions: OrAuto[Annotated[float, Field(ge=0, lt=1), STATIC]] = AUTOMATIC
-    """The chance, each frame, that the last action is taken instead. `auto` is 0, or an Atari id's own."""
+    """The chance, each frame, that the previous action is repeated instead. `auto` is 0, or the Atari id's default."""
     encoding: Literal["auto", "raw"] = "auto"
     """`auto` moves channels last and makes small integers one-hot. `raw` takes arrays as they come."""
     workers: Annotated[int, Field(ge=0, le=1024)] = 0
-    """Processes that step each run's Gymnasium environments. It changes no result."""
+    """How many processes step each run's Gymnasium environments. The number does not affect results."""

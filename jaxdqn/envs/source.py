@@ -1,4 +1,4 @@
-"""The seam between `env.id` and the loop. `catalog` has the table that finds the source of an id or an object."""
+"""`Source`, the interface between `env.id` and the training loop. `catalog` finds the source of an id or object."""
 
 import importlib.util
 import inspect
@@ -18,10 +18,10 @@ MINIGRID_IDS = ("MiniGrid-", "BabyAI-")
 
 
 class Live(Protocol):
-    """One run's environments, outside the compiled loop."""
+    """A handle on one run's host environments, for use outside the compiled loop."""
 
     def take_metrics(self) -> dict[str, float]:
-        """The means since the last call."""
+        """Returns each metric's mean since the last call."""
 
     def close(self) -> None: ...
 
@@ -30,14 +30,14 @@ class Source:
     """One kind of environment with its options. Each method gets the `env` settings that named it."""
 
     is_outside = False
-    """Whether the environments live outside the loop's state. They then cannot be saved, or batched over runs."""
+    """Whether the environments' state is outside the loop's. If so, it cannot be saved or vectorised over runs."""
 
     def frame_defaults(self, settings: EnvSettings) -> dict[str, Any]:
-        """What "auto" stands for in `frame_skip` and `sticky_actions`."""
+        """Returns the values that "auto" stands for in `frame_skip` and `sticky_actions`."""
         return {"frame_skip": 1, "sticky_actions": 0.0}
 
     def resolve(self, settings: EnvSettings) -> dict[str, Any]:
-        """The changes that settle `settings`, or an InputError if they do not fit."""
+        """Returns the changes that complete `settings`. Raises InputError if they do not suit this environment."""
         if settings.workers and not self.is_outside:
             raise bad_value("workers", settings.workers, "are for Gymnasium environments. This one is on the device.")
         return {"params": self.resolve_params(settings)}
@@ -50,28 +50,28 @@ class Source:
         return {}
 
     def build(self, settings: EnvSettings, num_envs: int, filming: bool = False) -> VectorEnv:
-        """With sticky actions and frame skip. One built for `filming` need not begin a second episode."""
+        """Builds environments with sticky actions and frame skip. With `filming`, they need not auto-reset."""
         raise NotImplementedError
 
     def usual_limit(self, settings: EnvSettings) -> int | None:
-        """The steps after which episodes are truncated, if that is known. It only sizes evaluations."""
+        """Returns the episode time limit in steps, or None if unknown. It is used only to size evaluations."""
         limit = self.build(settings, 1).spec.time_limit
         return limit if limit > 1 else None
 
     def film(self, states: Sequence[PyTree]) -> list[Any] | None:
-        """The environment's own pictures of an episode, from its successive states [1, ...], or None if it has none."""
+        """Renders an episode from its successive states [1, ...]. Returns None if the environment has no renderer."""
         return None
 
     def frame_rate(self) -> float | None:
-        """The frames a second at which those pictures are meant to be seen, if it says."""
+        """Returns the frames per second at which `film` should be played, if the environment declares it."""
         return None
 
     def host_code(self) -> HostCode:
-        """The Python that runs as the environment steps, which no trace shows."""
+        """Describes the Python code that runs at each step and so appears in no jaxpr."""
         return HostCode()
 
     def live(self, state: PyTree) -> Live:
-        """Only where `is_outside`."""
+        """Returns a handle on the environments behind `state`. It is called only if `is_outside`."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Refuses a wrapper whose output depends on earlier episodes, as that of one which normalises observations does.
+"""Refuses a wrapper whose output depends on earlier episodes, such as one that normalises observations.
 
 Evaluation and saved policies would not have what such a wrapper learned in training.
 """
@@ -28,12 +28,12 @@ def _are_alike(first: list[Any], second: list[Any]) -> bool:
 
 
 def check_wrapper(name: str, last_episode: Callable[[int], Any]) -> None:
-    """`last_episode(past)` plays the wrapper over a scripted environment, and gives its last observations and rewards.
+    """Raises if the wrapper's output in one episode depends on the episodes before it.
 
-    The early episodes of the script differ for a `past` of 0 and of 1, and the late ones are the same. It gives None
-    if the wrapper cannot be played so.
+    `last_episode(past)` runs the wrapper on a scripted environment, and returns its last observations and rewards, or
+    None if it cannot run. `past`, 0 or 1, selects the early episodes. The late episodes are the same for both.
     """
     first, other, again = (jax.tree.leaves(last_episode(past)) for past in (0, 1, 0))
-    repeats_itself = _are_alike(first, again)  # if not, it adds noise, and nothing can be told
+    repeats_itself = _are_alike(first, again)  # if not, the wrapper is random and the test shows nothing
     if first and other and repeats_itself and not _are_alike(first, other):
         raise learns_statistics(name)

@@ -13,7 +13,7 @@ from jaxdqn.spec.trees import stack_frames, where
 
 
 class _Wrapper:
-    """The state is a pair: the inner environment's, and the wrapper's own."""
+    """A wrapper whose state is the pair (inner environment's state, wrapper's state)."""
 
     def __init__(self, env: VectorEnv) -> None:
         self.env, self.spec = env, env.spec
@@ -23,7 +23,7 @@ class _Wrapper:
 
 
 def inner_state(env: VectorEnv, state: PyTree) -> PyTree:
-    """The state of the environment under all these wrappers."""
+    """Returns the state of the innermost environment."""
     return inner_state(env.env, state[0]) if isinstance(env, _Wrapper) else state
 
 
@@ -59,7 +59,7 @@ class FrameSkip(_Wrapper):
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         def held(ended: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-            """What the environments share, such as a clock, goes on."""
+            """Keeps `old` where the episode has ended. State with no N axis, such as a shared clock, advances."""
             return where(ended, old, new) if new.shape[:1] == ended.shape else new
 
         def frame(carry: tuple[PyTree, TimeStep], key: jax.Array) -> tuple[PyTree, Any]:
@@ -76,7 +76,7 @@ class FrameSkip(_Wrapper):
 
 
 class FrameStack(_Wrapper):
-    """Joins the last `frames` observations along their last axis. An episode starts filled with its first."""
+    """Joins the last `frames` observations on their last axis. A new episode repeats its first observation."""
 
     def __init__(self, env: VectorEnv, frames: int) -> None:
         super().__init__(env)

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxdqn.objects.content import is_library_file
 
-_MOST_HASHED = 2**26  # bytes. A larger file counts by its size and its time of modification
+_MAX_HASHED_BYTES = 2**26  # a larger file is identified by its size and modification time
 
 
 @dataclasses.dataclass(eq=False)
@@ -20,7 +20,7 @@ class OpenedFiles:
     written: set[str] = dataclasses.field(default_factory=set)
 
     def digests(self) -> dict[str, str]:
-        """By path, of the user's data files: those that were read and not written."""
+        """Returns a digest, by path, of each of the user's data files that was read and not written."""
         return {path: _digest(path) for path in sorted(self.read - self.written) if _is_data(path)}
 
 
@@ -32,7 +32,7 @@ def _is_data(path: str) -> bool:
 
 def _digest(path: str) -> str:
     status = os.stat(path)
-    if status.st_size > _MOST_HASHED or not os.access(path, os.R_OK):
+    if status.st_size > _MAX_HASHED_BYTES or not os.access(path, os.R_OK):
         return f"{status.st_size} bytes at {status.st_mtime_ns}"
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -50,7 +50,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 @functools.cache
 def _install() -> None:
-    sys.addaudithook(_audit)  # Python cannot remove one, so it is added only when first needed
+    sys.addaudithook(_audit)  # an audit hook cannot be removed, so it is added only when first needed
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ def versions() -> dict[str, str]:
 
 
 def runtime() -> str:
-    """Traces can be compared only where this is the same."""
+    """Returns the package versions as one string. Jaxpr hashes are comparable only if these strings match."""
     return " ".join(f"{name}={version}" for name, version in versions().items())
 
 
@@ -51,7 +51,7 @@ def _array(value: Any) -> bytes:
 
 
 def _tokens(item: Any) -> Iterator[Any]:
-    """Everything that decides what `item` computes, and nothing that varies between processes."""
+    """Yields everything that decides what `item` computes, and nothing that varies between processes."""
     if isinstance(item, ClosedJaxpr) and item.jaxpr is not item:
         item, consts = item.jaxpr, item.consts
     else:
@@ -84,12 +84,12 @@ def _hash(tokens: Iterable[Any]) -> str:
 
 
 def of_program(*items: Any) -> str:
-    """Of traced programs, with their constants."""
+    """Hashes jaxprs, including their constants."""
     return _hash(_tokens(items))
 
 
 def callbacks_in(jaxpr: Any) -> Iterator[Any]:
-    """The user's Python functions that a trace calls for their results. The trace shows only that they are called."""
+    """Yields the user's Python callbacks in a jaxpr. The jaxpr's hash covers the calls, but not their code."""
     for equation in jaxpr.eqns:
         if OUR_CALLBACKS in str(equation.source_info.name_stack):
             continue
@@ -117,11 +117,11 @@ def _sources(value: Any) -> Iterator[str]:
             yield from _sources(child)
     thing = value if inspect.isclass(value) or inspect.isfunction(value) else type(value)
     if thing.__module__.partition(".")[0] not in (*_PACKAGES, "builtins"):
-        # A script also holds the call that trains, so only the object's own text counts there.
+        # A script also holds the call that starts training, so only the object's source is hashed, not the file.
         with contextlib.suppress(OSError, TypeError, KeyError):
             yield inspect.getsource(thing if thing.__module__ == "__main__" else sys.modules[thing.__module__])
 
 
 def of_source(*values: Any) -> str:
-    """Of the modules that define the user's own parts among `values`. It survives an upgrade, as a trace does not."""
+    """Hashes the source of the modules that define the user's parts in `values`. Upgrades do not change this hash."""
     return _hash(sorted(set(_sources(values))))

@@ -1,4 +1,4 @@
-"""Fingerprints the Python that runs during training, which no trace shows: a Gymnasium environment, or a callback.
+"""Fingerprints Python code that runs during training but is in no jaxpr: a Gymnasium environment, or a callback.
 
 The fingerprint is an inventory of the user's objects, the data files that they read, and a short seeded rollout. Any
 difference counts as an edit, except in a value that has been seen to change by itself, such as a log or a counter.
@@ -20,12 +20,12 @@ _LIBRARY, _ROLLOUT = "library/", "rollout/"  # these entries can be compared onl
 class Trial(NamedTuple):
     """Objects that are ready to run, such as an environment that has just been built and reset with a fixed seed."""
 
-    own: Mapping[str, Any]  # the user's, by name
-    play: Callable[[], Mapping[str, Any]] = dict  # gives what came of each step of a seeded rollout, by name
+    own: Mapping[str, Any]  # the user's objects, by name
+    play: Callable[[], Mapping[str, Any]] = dict  # runs a seeded rollout, and returns each step's result by name
     packages: Collection[str] = ()  # installed packages whose code counts as the user's
     library: Mapping[str, Any] = {}  # a library's objects, which a script can change too
-    library_modules: Collection[str] = ()  # the modules whose code is read for those
-    skip: Sequence[Any] = ()  # objects that are not looked into
+    library_modules: Collection[str] = ()  # the modules whose code is hashed for `library`
+    skip: Sequence[Any] = ()  # objects to leave out of the inventory
 
 
 class HostCode(NamedTuple):
@@ -35,12 +35,12 @@ class HostCode(NamedTuple):
 
 
 def as_they_are(own: Mapping[str, Any], play: Callable[[], Mapping[str, Any]] = dict) -> Callable[[], Any]:
-    """A `HostCode.trial` of objects that need no building."""
+    """Returns a `HostCode.trial` for objects that are already built."""
     return lambda: contextlib.nullcontext(Trial(own, play))
 
 
 _known_to_vary: dict[str, set[str]] = {}
-"""By the digest of some code, the values that have changed while this process was running that code."""
+"""Maps a digest of code to the names of the values that changed while this process ran that code."""
 
 
 def _inventory(trial: Trial, logs: Collection[str] = ()) -> Inventory:
@@ -50,19 +50,19 @@ def _inventory(trial: Trial, logs: Collection[str] = ()) -> Inventory:
 
 
 class HostFingerprint:
-    """Reads the host code twice. What differs between the two readings follows a clock, chance or its own use."""
+    """Takes the host code's inventory twice. Entries that differ, such as times or counters, are marked `VARIES`."""
 
     def __init__(self, host: HostCode) -> None:
         self.entries = Inventory()
-        self._trial: Trial | None = None  # the last one, whose objects lead to all the code
+        self._trial: Trial | None = None  # the latest trial, from whose objects all the code can be reached
         if host.trial is None:
             return
         self._logs: set[str] = set()
         first, second = self._read(host.trial), self._read(host.trial)
         self._varying = _known_to_vary.setdefault(second[CODE], set())
-        self._note(first, second)
+        self._mark_varying(first, second)
         self.entries = second | dict.fromkeys(sorted(self._varying), VARIES)
-        if digest_of(dict(host.options)).unread:  # it may have changed, so it never counts as the same
+        if digest_of(dict(host.options)).unread:  # an unreadable option may have changed, so it never matches
             self.entries["an option that hides its contents"] = secrets.token_hex(8)
         assert self._trial
         self._before_training: Inventory = _inventory(self._trial, self._logs)
@@ -75,15 +75,15 @@ class HostFingerprint:
         self._logs |= opened.written
         return found | {f"file/{path}": digest for path, digest in opened.digests().items()}
 
-    def _note(self, before: Inventory, after: Inventory) -> None:
+    def _mark_varying(self, before: Inventory, after: Inventory) -> None:
         self._varying.update(name for name in changed(before, after) if name != CODE)
 
     def note_changes(self) -> None:
-        """Call after training, so that what training did to a log or a cache is not taken for an edit later."""
+        """Notes the values that training changed, such as a log or a cache, so they do not count as edits later."""
         if self._trial:
-            self._note(self._before_training, _inventory(self._trial, self._logs))
+            self._mark_varying(self._before_training, _inventory(self._trial, self._logs))
 
 
 def edits(old: Inventory, new: Inventory, same_versions: bool) -> Iterable[str]:
-    """The names of the entries that differ."""
+    """Returns the names of the entries that differ. Library and rollout entries count only if `same_versions`."""
     return [name for name in changed(old, new) if same_versions or not name.startswith((_LIBRARY, _ROLLOUT))]

@@ -1,6 +1,6 @@
-"""An inventory of some of the user's objects: a digest of their code, and one of each value that they use, by name.
+"""An inventory of the user's objects: a digest of their code, and a named digest of each value that they use.
 
-A value within another is named by a path, such as `PRICES/apple`.
+A nested value is named by a path, such as `PRICES/apple`.
 """
 
 import functools
@@ -14,15 +14,15 @@ from jaxdqn.objects.content import GENERATOR_ATTRIBUTES, Reader, joined
 
 Inventory = dict[str, str]
 VARIES = "varies"
-"""Stands for the digest of a value that is no part of a definition, such as a log, a counter or a clock's reading."""
+"""Replaces the digest of a value that changes by itself, such as a log, a counter or a timestamp."""
 CODE = "the code"
 """The entry for the compiled code of all the user's functions together."""
 
-_DEEPEST, _WIDEST = 3, 100  # a value that is deeper or has more entries gets a single digest
+_MAX_DEPTH, _MAX_ENTRIES = 3, 100  # a value that is deeper or has more entries gets a single digest
 
 
 def _entries(value: Any) -> Mapping[str, Any] | None:
-    """The values within `value` that are listed one by one, so that an edit of one is seen while another varies."""
+    """Returns the children of `value` to digest separately, so that one that varies cannot hide another's edit."""
     if isinstance(value, functools.partial):
         return {"function": value.func, **{str(i): x for i, x in enumerate(value.args)}, **value.keywords}
     if isinstance(value, types.MethodType):
@@ -38,19 +38,19 @@ def _entries(value: Any) -> Mapping[str, Any] | None:
 def inventory(
     objects: Mapping[str, Any], packages: Collection[str] = (), skip: Iterable[Any] = (), logs: Collection[str] = ()
 ) -> Inventory:
-    """Of `objects`, by name, and of all that their code refers to.
+    """Returns the inventory of the named `objects`, and of everything that their code refers to.
 
-    `packages` count as the user's although they are installed, and `skip` is not looked into. `logs` are the paths of
-    files that the code writes to, whose names often hold a time.
+    Installed `packages` count as the user's code, and objects in `skip` are not read. `logs` are the paths of files
+    that the code writes to. They count as `VARIES`, since such names often hold a time.
     """
     skipped = list(skip)
     reader, listed, found = Reader(packages, skipped, lists_all=True), set(map(id, skipped)), Inventory()
 
     def add(name: str, value: Any, depth: int = 0) -> None:
-        entries = _entries(value) if depth < _DEEPEST and id(value) not in listed else None
+        entries = _entries(value) if depth < _MAX_DEPTH and id(value) not in listed else None
         if is_clock_reading(value) or (isinstance(value, str | os.PathLike) and os.fspath(value) in logs):
             found[name] = VARIES
-        elif entries is None or len(entries) > _WIDEST:
+        elif entries is None or len(entries) > _MAX_ENTRIES:
             found[name] = joined([reader(value)])
         else:
             entries = {key: x for key, x in entries.items() if key not in GENERATOR_ATTRIBUTES}
@@ -61,15 +61,15 @@ def inventory(
     for name, value in objects.items():
         add(name, value)
     owners: dict[str, list[int]] = {}
-    for name, owner, value in reader.variables:  # the list grows as they are read
+    for name, owner, value in reader.variables:  # reading a variable may append more
         if owner not in owners.setdefault(name, []):
             owners[name].append(owner)
-            add(name + "'" * (len(owners[name]) - 1), value)  # two modules may each have a global of one name
+            add(name + "'" * (len(owners[name]) - 1), value)  # two modules may have globals with the same name
     return found | {CODE: joined(sorted(reader.functions))}
 
 
 def changed(old: Inventory, new: Inventory) -> list[str]:
-    """The names whose values differ. One within another value may come and go, since that value's entry shows it."""
+    """Returns the names whose digests differ. An added or removed nested value shows only in its parent's digest."""
 
     def differs(name: str) -> bool:
         both = old.get(name), new.get(name)

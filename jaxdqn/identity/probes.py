@@ -1,4 +1,4 @@
-"""What shows whether today's code still computes a saved policy."""
+"""Probes, which show whether the current code still computes the same Q-values for a saved policy."""
 
 from typing import Any, NamedTuple
 
@@ -13,21 +13,21 @@ _PROBE_ROWS = 8
 
 
 class Probe(NamedTuple):
-    """What a policy answered when it was saved. Unlike a hash of code, it outlives upgrades and harmless edits."""
+    """A policy's Q-values on a few observations when it was saved. They survive upgrades and harmless edits."""
 
     observations: list[np.ndarray]  # each leaf, [rows, ...]
     q: np.ndarray  # [rows, A]
     platform: str
 
     def agrees_with(self, q: Any) -> bool:
-        """Another kind of device rounds differently, most of all in bfloat16."""
+        """Whether `q` [rows, A] matches, loosely on another platform, whose rounding differs most in bfloat16."""
         tolerance = 1e-4 if self.platform == jax.default_backend() else 3e-2
         scale = np.abs(np.nan_to_num(self.q)).max()
         return np.shape(q) == self.q.shape and np.allclose(q, self.q, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def probe_observations(spec: Spec, weights: Weights) -> list[np.ndarray]:
-    """Random leaves, spread as those seen in training where that is known."""
+    """Draws random observations, [rows, ...] per leaf, with the mean and variance seen in training if known."""
     rng, arrays = np.random.default_rng(0), []
     for i, leaf in enumerate(spec.leaves):
         shape = (_PROBE_ROWS, *leaf.shape)
@@ -45,7 +45,7 @@ def probe_observations(spec: Spec, weights: Weights) -> list[np.ndarray]:
 
 
 def probe_values(q_function: QFunction, spec: Spec, weights: Weights, leaves: list[Any]) -> jax.Array:
-    """With a core, on a second sight of the observations, so that its memory takes part."""
+    """Returns Q-values [rows, A]. A recurrent network sees the observations twice, so that its carry has an effect."""
     obs, ones = spec.structure.unflatten(leaves), jnp.ones(len(leaves[0]))
     with jax.default_matmul_precision("highest"):
         if carry := q_function.start(len(ones)):

@@ -12,7 +12,7 @@ FREE_KEYS = ("checkpoint", "memory_gb", "env.workers")
 
 
 def deciding(table: Mapping[str, Any], ignore: Collection[str] = ()) -> dict[str, Any]:
-    """`table` by dotted key, less the free keys and everything under `ignore`."""
+    """Returns `table` flattened to dotted keys, without `FREE_KEYS` or anything under `ignore`."""
     left_out = (*FREE_KEYS, *ignore)
     return {key: value for key, value in flatten(table).items() if not is_under(key, left_out)}
 

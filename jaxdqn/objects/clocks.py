@@ -6,16 +6,16 @@ from typing import Any
 
 import psutil
 
-_STARTED = psutil.Process().create_time() - 2  # the system knows it only to a second or so
+_STARTED = psutil.Process().create_time() - 2  # the OS reports the start time only to about a second
 
 
 def is_clock_reading(value: Any) -> bool:
-    """Whether a clock has shown `value` since this process started."""
+    """Whether `value` could be a time that was read from a clock since this process started."""
     if isinstance(value, datetime.datetime):
         return value.year >= 2000 and _STARTED <= value.timestamp() <= time.time()
     if type(value) not in (int, float):
         return False
     age = time.time() - _STARTED
-    is_unround = abs(value) < 1e30 and len(repr(value)) > 10  # the monotonic clock passes small numbers too
+    is_unround = abs(value) < 1e30 and len(repr(value)) > 10  # small round constants could match the monotonic clock
     clocks = [time.time(), time.monotonic()] if is_unround else [time.time()]
     return any(max(now - age, 1) * unit <= value <= now * unit for now in clocks for unit in (1, 1e3, 1e9))

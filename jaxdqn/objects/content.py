@@ -1,6 +1,6 @@
 """Digests of Python objects: their data, and the compiled code of the user's classes and functions.
 
-Objects are read in memory, so a class in a notebook counts as one in a file does. A library's code counts by its name.
+Objects are read from memory, so classes defined in a notebook work too. Library code is hashed by its name only.
 """
 
 import dis
@@ -24,7 +24,7 @@ _SIMPLE = (types.NoneType, bool, int, float, complex, str, bytes, types.Ellipsis
 _CODE = (type, types.FunctionType, types.ModuleType, property, functools.cached_property, classmethod, staticmethod)
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen ")
 GENERATOR_ATTRIBUTES = ("_np_random", "_np_random_seed")
-"""Where Gymnasium keeps its random generators. They are seeded anew before any use, so their state is no matter."""
+"""The attributes that hold Gymnasium's random generator. It is reseeded before use, so digests ignore it."""
 
 
 def joined(parts: Iterable[str]) -> str:
@@ -44,12 +44,12 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(maxsize=4096)
 def _names(code: types.CodeType, *operations: str) -> frozenset[str]:
-    """The names that `code`, or a function nested in it, uses in these operations."""
+    """Returns the names that `code`, or a function nested in it, passes to the bytecode `operations`."""
     return frozenset(x.argval for x in _instructions(code) if x.opname in operations and x.argval)
 
 
 class Variable(NamedTuple):
-    """Data that the user's code refers to by name: a global, a class's attribute, or a function's enclosed value."""
+    """Data that the user's code refers to by name: a global, a class attribute, or a closure variable."""
 
     name: str
     owner: int  # the id of the module's globals, the class or the function
@@ -57,17 +57,17 @@ class Variable(NamedTuple):
 
 
 class Reader:
-    """Digests several values that may share code. The data in globals is listed in `variables`, and not digested."""
+    """Digests values that may share code. Data in globals is left out of the digests, and listed in `variables`."""
 
     def __init__(self, packages: Collection[str] = (), skip: Iterable[Any] = (), lists_all: bool = False) -> None:
-        """`packages` count as the user's although they are installed. `lists_all` lists every kind of `Variable`."""
+        """Installed `packages` count as user code. `lists_all` treats class and closure data like data in globals."""
         self._packages, self._lists_all = tuple(f"{name}." for name in packages), lists_all
         shared = random._inst, np.random.mtrand._rand  # type: ignore[attr-defined]
         self._seen: dict[int, tuple[Any, str]] = {id(value): (value, "skipped") for value in (*skip, *shared)}
         self.variables: list[Variable] = []
-        self.functions: set[str] = set()  # a digest of each of the user's functions that was met
-        self.generators: list[Any] = []  # Python's random generators and NumPy's bit generators that were met
-        self.unread: list[Any] = []  # objects that hide their contents, such as a database connection
+        self.functions: set[str] = set()  # the digests of the user's functions found so far
+        self.generators: list[Any] = []  # the `random.Random`s and NumPy bit generators found so far
+        self.unread: list[Any] = []  # objects whose contents cannot be read, such as a database connection
 
     def __call__(self, value: Any) -> str:
         if type(value) in _SIMPLE:
@@ -78,7 +78,7 @@ class Reader:
                 self.generators.append(value)
             try:
                 parts = list(map(str, self._parts(value)))
-            except Exception:  # an object may refuse to be looked into in any way it likes
+            except Exception:  # inspecting an arbitrary object can raise any exception
                 parts, is_log = [], isinstance(value, io.IOBase) and (value.closed or value.writable())
                 self.unread += [] if is_log else [value]
             self._seen[id(value)] = value, joined([type(value).__name__, *parts])
@@ -89,7 +89,7 @@ class Reader:
         return is_named or (file is not None and not is_library_file(file))
 
     def _named(self, values: Mapping[str, Any], owner: Any, in_globals: Mapping[str, Any] = {}) -> list[str]:
-        """The names and digests of the `values` that belong to `owner`, and of those `in_globals` that it uses."""
+        """Returns names and digests of `owner`'s `values` and of its globals, except those put in `variables`."""
         parts = []
         for name, value in sorted({**values, **in_globals}.items()):
             if isinstance(value, _CODE) or not (name in in_globals or self._lists_all):
@@ -179,7 +179,7 @@ class Reader:
         return [self(code), *named, *map(self._imported, sorted(_names(code, "IMPORT_NAME")))]
 
     def _members(self, name: str, module: Any, attributes: frozenset[str]) -> dict[str, Any]:
-        """What a function that uses these `attributes` can reach through `module`, if that is the user's."""
+        """Returns the members of a user's `module`, and of its submodules, whose names are in `attributes`."""
         if not isinstance(module, types.ModuleType) or not self._is_own(
             module.__name__, getattr(module, "__file__", None)
         ):
@@ -191,7 +191,7 @@ class Reader:
         return found
 
     def _imported(self, name: str) -> str:
-        """A module that a function imports as it runs may not be loaded yet, so its file counts."""
+        """Digests the file of a user's module that a function imports, since it may not be loaded yet."""
         package = importlib.util.find_spec(name.partition(".")[0])
         if not (package and self._is_own(None, package.origin if package.has_location else None)):
             return name
@@ -201,8 +201,8 @@ class Reader:
 
 class Digest(NamedTuple):
     value: str
-    unread: list[Any]  # the objects within that hide their contents
-    uses_globals: bool  # whether it has code that refers to data in globals, which `value` leaves out
+    unread: list[Any]  # the nested objects whose contents cannot be read
+    uses_globals: bool  # whether the object's code refers to data in globals, which `value` leaves out
 
 
 def digest_of(value: Any) -> Digest:
@@ -211,9 +211,9 @@ def digest_of(value: Any) -> Digest:
 
 
 def generators_in(values: Iterable[Any], packages: Collection[str] = ()) -> tuple[Any, ...]:
-    """The random generators that `values` hold, or that their code refers to."""
+    """Returns the random generators that `values` hold, or that their code refers to."""
     reader = Reader(packages)
     reader(list(values))
-    for variable in reader.variables:  # the list grows as they are read
+    for variable in reader.variables:  # reading a variable may append more
         reader(variable.value)
     return tuple(reader.generators)

@@ -10,7 +10,7 @@ MAX_DEPTH = 32
 
 
 def nest(changes: Mapping[str, Any], base: Mapping[str, Any] | None = None, within: str = "") -> dict[str, Any]:
-    """Turns dotted keys into nested tables, laid over `base`. A table given as an option keeps its keys as they are."""
+    """Turns dotted keys into nested tables, merged over `base`. Keys of a table inside `options` are not split."""
     nested = dict(base or {})
     for path in sorted(changes, key=lambda path: str(path).count(".")):
         name, _, rest = str(path).partition(".")

@@ -1,4 +1,4 @@
-"""An environment's options as TOML or JSON data that reads back with the same types and keys.
+"""Writes an environment's options as TOML or JSON data that reads back with the same types and keys.
 
 What those formats cannot hold is written as `<value PYTHON>`, such as `<value (84, 84)>`. It is parsed, never run.
 """
@@ -78,7 +78,7 @@ def _python(value: Any) -> str:
 
 
 def write_if_possible(value: Any) -> Any:
-    """None for a value that could not be read back."""
+    """Returns `value` as TOML or JSON data, or None if it could not be read back."""
     if value is None:
         return "none"
     if _is_plain(value) and value != "none":

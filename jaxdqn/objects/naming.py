@@ -1,4 +1,4 @@
-"""Users' own objects, to and from `package.module:name`."""
+"""Converts users' objects to and from `package.module:name` strings."""
 
 import functools
 import importlib
@@ -11,27 +11,27 @@ from jaxdqn.errors import InputError, bad_value
 
 UNNAMED = "<python "
 WITHOUT_GLOBALS = "code:"
-"""Comes before the digest of an object whose code refers to data in globals, which the digest leaves out."""
+"""The prefix of a digest that is incomplete, because the object's code refers to data in globals."""
 
 
 def is_unnamed(value: object) -> bool:
-    """Whether `value` is the record of an object that could not be named."""
+    """Whether `value` is the placeholder that is stored for an object with no importable name."""
     return isinstance(value, str) and value.startswith(UNNAMED)
 
 
 def is_reference(value: object) -> bool:
-    """Whether `value` stands for a user's object, by name or not."""
+    """Whether `value` stands for a user's object, as a `module:name` string or as a placeholder."""
     return is_unnamed(value) or (isinstance(value, str) and bool(re.fullmatch(r"[\w.]+:[\w.]+", value)))
 
 
 def import_from_here() -> None:
-    """Makes the working directory importable, as it is not under an installed command."""
+    """Adds the working directory to `sys.path`, which omits it when Python starts from an installed command."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
 
 def lookup(reference: Any) -> Any:
-    """The object that `package.module:name` names. Anything but a string is already the object."""
+    """Imports the object that `package.module:name` names. A value that is not a string is returned unchanged."""
     if not isinstance(reference, str):
         return reference
     if is_unnamed(reference):
@@ -50,7 +50,7 @@ def lookup(reference: Any) -> Any:
 
 
 def name_of(thing: Any) -> str:
-    """`package.module:name` if another process could import `thing`, else a stable description."""
+    """Returns `package.module:name` if another process could import `thing`, and otherwise a stable placeholder."""
     module, name = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
     if name and module != "__main__" and getattr(sys.modules.get(module or ""), name, None) is thing:
         return f"{module}:{name}"

@@ -22,7 +22,7 @@ def strong(tree: PyTree) -> PyTree:
 
 
 def typed_as(state: PyTree, before: PyTree) -> PyTree:
-    """A loop's state must keep its types, and under `jax_enable_x64` many environments let them drift."""
+    """Casts `state` to the dtypes of `before`, as a loop requires. Under `jax_enable_x64` they often drift."""
 
     def cast(path: Any, x: jax.Array, old: jax.Array) -> jax.Array:
         if jnp.issubdtype(x.dtype, jnp.floating) and not jnp.issubdtype(old.dtype, jnp.floating):
@@ -45,7 +45,7 @@ class Batched:
     begins_anew: bool = True
 
     def _observation(self, obs: PyTree) -> PyTree:
-        """Of one environment."""
+        """Converts one environment's observation to the spec's shapes and dtypes."""
         arrays = [jnp.asarray(x)[None] for x in jax.tree.leaves(obs)]
         return jax.tree.map(lambda x: x[0], self.spec.arrange(arrays))
 
@@ -54,9 +54,9 @@ class Batched:
         return self._observation(obs), strong(state)
 
     def _step_one(self, key: jax.Array, state: PyTree, action: Any) -> Move:
-        return self._tidied(in_own_precision(self.game, self.game.step)(key, state, action, self.params), state)
+        return self._conformed(in_own_precision(self.game, self.game.step)(key, state, action, self.params), state)
 
-    def _tidied(self, move: Move, before: PyTree) -> Move:
+    def _conformed(self, move: Move, before: PyTree) -> Move:
         if jnp.size(move.reward) != 1:
             raise InputError(f"gives a reward shaped {jnp.shape(move.reward)}, and DQN needs one number.", "env.id")
         return move._replace(
@@ -74,9 +74,9 @@ class Batched:
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         keys = jax.vmap(jax.random.split)(jax.random.split(key, self.spec.num_envs))
         step_keys, reset_keys, arguments = keys[:, 0], keys[:, 1], (state, self.spec.decode(action))
-        # Under `jit`, each is traced once, both to weigh it and to use it.
+        # `jit` caches each trace, so estimating its cost and calling it share one trace.
         step_one, reset_one = jax.jit(lambda *a: self._step_one(*a)), jax.jit(lambda key: self._reset_one(key))
-        # On a GPU, the barriers keep XLA from redoing the step for each of its users, and copying the state for that.
+        # On a GPU, the barriers keep XLA from recomputing the step, and copying the state, for each consumer.
         move = barrier(jax.vmap(step_one)(step_keys, *arguments))
         obs, state = move.obs, move.state
         if self.begins_anew:

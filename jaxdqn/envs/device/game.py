@@ -1,4 +1,4 @@
-"""One environment on the device, as a suite's file describes it."""
+"""`Game`: the interface to a single JAX environment, which each module in `suites` implements."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,21 +26,21 @@ class Move(NamedTuple):
 
 
 class Game:
-    """Subclasses give `reset`, `step` and `actions`. The rest has defaults."""
+    """A single environment. Subclasses implement `reset`, `step` and `actions`; the other methods are optional."""
 
     defaults: Any = None
-    """Its parameters, as a dataclass that `env.params` can change, if it has any."""
+    """The default parameters, as a dataclass whose fields `env.params` can override, or None."""
     limit = ""
-    """The parameter that limits an episode's length."""
+    """The name of the parameter that limits an episode's length."""
     is_users = False
-    """Whether it is the user's code. A suite's own is written for 32 bits, and is traced so under `jax_enable_x64`."""
+    """Whether this is the user's code. A suite's code assumes 32 bits, and is traced so even under `jax_enable_x64`."""
     has_cheap_resets = False
-    """Whether that is known. Otherwise the traces of `reset` and `step` are compared."""
+    """Whether `reset` is known to be cheap. If not, its cost is estimated from the jaxprs of `reset` and `step`."""
     is_binary = False
-    """Whether its observations are only ever 0 or 1, whatever their type."""
+    """Whether observations hold only 0 and 1, whatever their dtype."""
 
     def reset(self, key: jax.Array, params: Any) -> tuple[PyTree, PyTree]:
-        """The first observation, and the state."""
+        """Returns the first observation and the state."""
         raise NotImplementedError
 
     def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
@@ -50,32 +50,32 @@ class Game:
         raise NotImplementedError
 
     def time_limit(self, params: Any) -> int:
-        """No episode is truncated in fewer steps than this."""
+        """Returns a lower bound on the number of steps before an episode is truncated."""
         return int(getattr(params, self.limit, 1))
 
     def lifted_limit(self) -> int:
-        """What a limit of "none" stands for."""
+        """Returns the time limit to use when the user sets it to "none"."""
         return NO_LIMIT
 
     def derived(self, params: Any) -> dict[str, Any]:
-        """The parameters that follow from others, unless they are set."""
+        """Returns the parameters that are computed from others. A value that the user sets takes precedence."""
         return {}
 
     def space(self, params: Any) -> Any:
-        """The observations' declared space, if it is a box in gymnax's style."""
+        """Returns the declared observation space, if it is a gymnax-style box."""
         return None
 
     def values(self, params: Any, path: Sequence[Any]) -> Range | None:
-        """What the array at `path` in an observation can hold, where that is known."""
+        """Returns the range of the observation's array at `path`, or None if it is unknown."""
         return None
 
     def film(self, states: Sequence[PyTree]) -> list[Any] | None:
-        """Its own pictures [H, W, 3] of an episode's states."""
+        """Renders each state of an episode as [H, W, 3]. Returns None if the game has no renderer."""
         return None
 
 
 def copy_chain(env: Any, without: tuple[type, ...] = ()) -> Any:
-    """A copy of a wrapped environment, less the wrappers of some types. `copy.copy` recurses for ever on wrappers.
+    """Copies an environment and its wrappers, except those of the types `without`. `copy.copy` would recurse for ever.
 
     Suites cache traces by an object's identity. A copy is traced afresh, so edits to its code are seen.
     """
@@ -88,7 +88,7 @@ def copy_chain(env: Any, without: tuple[type, ...] = ()) -> Any:
 
 
 def check_not_passed_over(env: Any, **called_instead: str) -> None:
-    """Refuses a subclass that changes a method which is never called, such as `step` where `step_env` is."""
+    """Refuses a subclass that overrides a method that jaxdqn never calls, such as `step` when it calls `step_env`."""
     for method, instead in called_instead.items():
         owners = [[name for name in (instead, method) if name in vars(cls)] for cls in type(env).__mro__]
         last = next(i for i, names in enumerate(owners) if names)
@@ -103,5 +103,5 @@ def several_players(count: int) -> InputError:
 
 
 def raw_key(key: jax.Array) -> jax.Array:
-    """Some suites keep a key in their state, and expect two plain words."""
+    """Returns the key as raw uint32 data, which some suites expect because they store it in their state."""
     return jax.random.key_data(key)

@@ -1,7 +1,7 @@
-"""Beginning new episodes where old ones ended. N is the number of environments.
+"""Resets the environments whose episodes have ended. N is the number of environments.
 
-A cheap reset is computed for every environment at every step, and kept where it is needed. A costly one is computed
-only where it is needed. Either way, an episode's world comes from a key of its own step and environment.
+A cheap reset is computed for every environment at every step, and kept where it is needed. A costly reset is computed
+only where it is needed. Both use the same key for a given step and environment, so they start the same episode.
 """
 
 import math
@@ -18,7 +18,7 @@ from jaxdqn.spec.trees import where
 from jaxdqn.xla.loops import unrolled
 
 Reset = Callable[[jax.Array], PyTree]
-"""From one key to one environment's observation and state."""
+"""A function from one key to one environment's observation and state."""
 
 _COSTLY = 3000  # operations. Below this, a loop over the ended episodes costs more than it saves
 _HASH_COST = 50  # operations for each random word
@@ -27,7 +27,7 @@ _MAX_UNROLLED = 128
 
 
 def cost(jaxpr: Any) -> int:
-    """Roughly, the operations in a trace."""
+    """Estimates the number of scalar operations in a jaxpr."""
     total = 0
     for equation in jaxpr.eqns:
         name, inner = equation.primitive.name, sum(map(cost, jaxprs_in_params(equation.params)))
@@ -42,7 +42,7 @@ def cost(jaxpr: Any) -> int:
 
 
 def is_costly(reset: Any, step: Any) -> bool:
-    """Given the traces of both."""
+    """Whether `reset` costs too much to compute at every step. Both arguments are jaxprs."""
     return cost(reset) > max(_COSTLY, cost(step) // 2)
 
 
@@ -51,23 +51,23 @@ def everywhere(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree)
 
 
 @jax.custom_batching.custom_vmap
-def _most(count: jax.Array) -> jax.Array:
-    """The largest over all the runs of a `vmap`. A branch on a batched value would run both ways at every step."""
+def _max_over_runs(count: jax.Array) -> jax.Array:
+    """Returns the maximum over all vectorised runs. A branch on a batched value would execute both sides."""
     return count
 
 
-@_most.def_vmap
-def _most_of_batch(size: int, is_batched: Any, count: jax.Array) -> tuple[jax.Array, bool]:
-    return _most(count.max()), False
+@_max_over_runs.def_vmap
+def _max_over_runs_batched(size: int, is_batched: Any, count: jax.Array) -> tuple[jax.Array, bool]:
+    return _max_over_runs(count.max()), False
 
 
 def _nth_ended(ended: jax.Array, ranks: jax.Array) -> jax.Array:
-    """[K] the environments that are number `ranks` [K] among the ended ones, from 0; N where there are too few."""
+    """Returns the indexes [K] of the ended environments with the 0-based `ranks` [K], or N where too few ended."""
     return jnp.sum(jnp.cumsum(ended) <= ranks[:, None], axis=1)
 
 
 def _in_a_loop(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
-    """On a CPU: a few at a time, written in place."""
+    """The CPU path: loops over the ended environments, and resets a few at a time in place."""
     size = -(-len(ended) // 64)
 
     def some(turn: jax.Array, current: PyTree) -> PyTree:
@@ -75,11 +75,14 @@ def _in_a_loop(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree)
         fresh = jax.vmap(reset)(keys[jnp.minimum(index, len(ended) - 1)])
         return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), current, fresh)
 
-    return lax.fori_loop(0, -(-_most(ended.sum()) // size), some, current)
+    return lax.fori_loop(0, -(-_max_over_runs(ended.sum()) // size), some, current)
 
 
 def _in_a_branch(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTree) -> PyTree:
-    """On an accelerator: none, a few or all. A CUDA graph takes a branch without the host, if it has no loop in it."""
+    """The accelerator path: resets none, a few or all environments, in a branch.
+
+    Loops in `reset` are unrolled, since a CUDA graph can branch without the host only if the branch has no loop.
+    """
     traced, shapes = jax.make_jaxpr(reset, return_shape=True)(keys[0])
     straight, size = jaxpr_as_fun(unrolled(traced, _MAX_UNROLLED)), min(len(ended), max(4, len(ended) // 16))
 
@@ -91,7 +94,7 @@ def _in_a_branch(reset: Reset, keys: jax.Array, ended: jax.Array, current: PyTre
         rank = jnp.clip(jnp.cumsum(ended) - 1, 0, size - 1)
         return where(ended, jax.tree.map(lambda x: x[rank], fresh), current)
 
-    count = _most(ended.sum())
+    count = _max_over_runs(ended.sum())
     branches = [lambda current: current, few, lambda current: everywhere(one, keys, ended, current)]
     return lax.switch((count > 0).astype(jnp.int32) + (count > size), branches[: 2 + (size < len(ended))], current)
 

@@ -1,4 +1,4 @@
-"""A `Game` as a `Source`: its parameters, and the spec that they give it."""
+"""Makes a `Game` a `Source`: resolves its parameters, and derives its spec from them."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from jaxdqn.xla.precision import narrow_type
 
 
 def _like(key: str, value: Any, default: Any) -> Any:
-    """`value` in the type of `default`."""
+    """Converts `value` to the type of `default`, or raises an error that names `key`."""
     if isinstance(value, jax.core.Tracer):
         return value
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -47,7 +47,7 @@ class OnDevice(Source):
         self._specs: dict[str, Spec] = {}
 
     def resolve_params(self, settings: EnvSettings) -> dict[str, Any]:
-        """Every numeric parameter, with the given ones checked and laid over the defaults."""
+        """Returns the defaults of all numeric parameters, overridden by the user's values once they are checked."""
         game, given = self.game, settings.params
         if not dataclasses.is_dataclass(game.defaults):
             return super().resolve_params(settings)
@@ -71,7 +71,7 @@ class OnDevice(Source):
         def spec(changes: Mapping[str, Any]) -> Spec:
             return self._spec({**values, **changes}, settings.encoding)
 
-        # A parameter that moves the spaces, such as the size of a grid, cannot be traced.
+        # A parameter that changes the spec, such as the size of a grid, cannot be traced.
         changed = {k: Fixed(v) for k, v in values.items() if isinstance(v, int | float) and v != defaults[k]}
         usual, actual = spec({}), spec(changed)
         moving = {k: v for k, v in changed.items() if actual != usual and spec({k: v}) != usual}
@@ -94,7 +94,7 @@ class OnDevice(Source):
         return encoded(leaf, values) if encoding == "auto" and ACTION_MASK not in path[:1] else leaf
 
     def _spec(self, values: Mapping[str, Any], encoding: str) -> Spec:
-        """Shapes and types come from tracing, since some environments declare them wrongly."""
+        """Builds the spec by tracing `reset`, since some environments declare their shapes and dtypes wrongly."""
         game, fixed = self.game, {name: value for name, value in values.items() if isinstance(value, Fixed)}
         key = repr((fixed, encoding))
         if key not in self._specs:

@@ -1,4 +1,4 @@
-"""Atari through ale-py's own vector environment, however its id is spelled: 84×84 grey, pooled over two frames."""
+"""Runs any Atari id through ale-py's vector environment: 84×84 grey frames, max-pooled over two frames."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from jaxdqn.spec import Leaf, Spec
 ENTRY_POINT = "ale_py.env:AtariEnv"
 
 _SETTINGS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}
-"""The emulator's arguments that are settings here."""
+"""Maps the emulator's arguments to the `env` settings that replace them."""
 
 
 class _Emulators:
@@ -52,7 +52,7 @@ class _Emulators:
 
 class Atari(Outside):
     def __init__(self, registration: EnvSpec, options: Mapping[str, Any], raw: Callable[[], Source] | None) -> None:
-        """`raw` gives the game with no preprocessing, for the ids that have it under `env.encoding = "raw"`."""
+        """`raw` builds the game without preprocessing, for `env.encoding = "raw"`. It is None for `ALE/` ids."""
         self._id, self._options, self._raw = registration.id, options, raw and functools.cache(raw)
         self._arguments = {"noop_max": 0, "use_fire_reset": False, **registration.kwargs, **options}
 

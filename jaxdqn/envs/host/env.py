@@ -39,7 +39,7 @@ _sessions: dict[int, "Session"] = {}
 
 
 class Session:
-    """One batch of open environments. It is closed by whoever opened it, and by no other run."""
+    """One batch of open environments. Only the run that opened it closes it."""
 
     def __init__(self, simulators: Simulators, on_close: Callable[[], None]) -> None:
         self.simulators, self._on_close, self.handle = simulators, on_close, next(_handles) % 2**24
@@ -60,7 +60,7 @@ class Session:
                 self._on_close()
 
     def call(self, method: Callable[..., None], *arguments: Any) -> None:
-        """XLA keeps only the last line of an exception, so the traceback is logged here."""
+        """Calls `method`, and logs the traceback of any error, since XLA keeps only the last line of an exception."""
         try:
             method(*arguments)
         except Exception:
@@ -70,7 +70,7 @@ class Session:
 
 
 def keep_cpu_backend() -> None:
-    """A callback needs a CPU device, which `JAX_PLATFORMS=cuda` leaves out. The first platform stays the default."""
+    """Appends the CPU, which callbacks need, to a list such as `JAX_PLATFORMS=cuda`. The default is unchanged."""
     platforms = jax.config.values["jax_platforms"]
     if platforms and "cpu" not in platforms.split(",") and not backends_are_initialized():
         jax.config.update("jax_platforms", f"{platforms},cpu")
@@ -86,7 +86,7 @@ def check_cpu_backend() -> None:
 
 
 def _call_host(fill: Callable[..., None], shapes: list[jax.ShapeDtypeStruct], message: jax.Array) -> list[jax.Array]:
-    """Calls `fill(message, *outputs)` on the host. A CPU lends its own buffers, which saves 0.1 ms a call."""
+    """Calls `fill(message, *outputs)` on the host. On a CPU it fills XLA's buffers, which saves 0.1 ms a call."""
 
     def in_place(_: Any, outputs: Any, message: Any) -> None:
         fill(np.asarray(message), *map(np.asarray, outputs))
@@ -107,7 +107,7 @@ def _call_host(fill: Callable[..., None], shapes: list[jax.ShapeDtypeStruct], me
 @dataclasses.dataclass
 class HostEnv:
     begin: Callable[[], Session]
-    translate: Callable[[np.ndarray], Any]  # from the agent's indexes to what the simulators take
+    translate: Callable[[np.ndarray], Any]  # converts action indexes [N] to the simulators' actions
     spec: Spec
 
     def _open(self, seeds: np.ndarray, outcome: np.ndarray, *observations: np.ndarray) -> None:
@@ -116,7 +116,7 @@ class HostEnv:
         session.call(session.simulators.open, seeds.tolist(), Arrays(outcome[:3], observations))
 
     def _step(self, message: np.ndarray, outcome: np.ndarray, *observations: np.ndarray) -> None:
-        """`message` is the handle and then the actions. Each array that crosses costs time, so few do."""
+        """`message` [1 + N] packs the handle and the actions, since each array sent to the host costs time."""
         session = Session.of(message[0])
         outcome[3] = session.handle
         with user_calls.timed():

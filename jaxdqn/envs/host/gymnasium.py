@@ -31,12 +31,12 @@ from jaxdqn.spec import PyTree, Spec
 
 class Gymnasium(Outside):
     def __init__(self, make: trials.Make, origin: Any, options: Mapping[str, Any]) -> None:
-        """`origin` is what `make` was made from: a registration, a function or an object."""
+        """`origin` is what `make` came from: a registration, a function, or None if `make` copies an object."""
         self._make, self._origin, self._options = make, origin, options
         self._specs: dict[str, tuple[Spec, Callable[[np.ndarray], Any]]] = {}
         self._has_generators = False
         self._limit: Any = None
-        self._idle: list[Worker] = []  # kept between a run's evaluations, since one takes 0.3 s to start
+        self._idle: list[Worker] = []  # kept between a run's evaluations, since a worker takes 0.3 s to start
         self._open, self._counting = 0, threading.Lock()
 
     def _spec(self, encoding: str) -> tuple[Spec, Callable[[np.ndarray], Any]]:
@@ -112,7 +112,7 @@ class Gymnasium(Outside):
 
 
 def _copy(env: gymnasium.Env, generators: Sequence[Any]) -> gymnasium.Env:
-    """Copies of a generator would all draw the same numbers. Shared, it gets a state for each environment."""
+    """Deep-copies `env` but shares its `generators`, which are seeded per environment. Copies would draw alike."""
     return copy.deepcopy(env, {id(generator): generator for generator in generators})
 
 
@@ -131,14 +131,14 @@ def adopt(env: Any, factory: trials.Make | None) -> Source:
         twin = make()
     except Exception as error:
         raise InputError(f"cannot be copied ({error}). {advice}", "id") from None
-    # Such a copy is built anew from the constructor's arguments, and loses whatever was set afterwards.
+    # An `EzPickle` is copied by calling its constructor again, which loses attributes that were set later.
     if isinstance(env.unwrapped, EzPickle) and _attributes(twin) != _attributes(env):
         raise InputError(f"has been changed or used in a way that its copies would lose. {advice}", "id")
     return Gymnasium(make, None, {})
 
 
 def registration(name: str) -> EnvSpec:
-    """Imports whatever registers `name`, which may be `module:Name-v0`."""
+    """Returns the registration of `name`, after importing what registers it. `name` may be `module:Name-v0`."""
     module, _, plain = name.rpartition(":")
     if module == "ale_py" or plain.startswith("ALE/"):
         require("ale_py", "atari", f"gymnasium:{name}")
@@ -161,7 +161,7 @@ def registration(name: str) -> EnvSpec:
 
 
 def by_registration(spec: EnvSpec, options: Mapping[str, Any]) -> Gymnasium:
-    """The entry point goes to workers as an object, since they cannot import a notebook's or a script's."""
+    """Builds a source. The entry point is resolved here, since workers cannot import from a notebook or script."""
     try:
         with under("id"):
             spec = dataclasses.replace(spec, entry_point=lookup(spec.entry_point))

@@ -1,4 +1,4 @@
-"""What the sources of environments on the host share."""
+"""The base class of sources whose environments run on the host."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""Gymnasium's spaces, as a `Spec`."""
+"""Converts Gymnasium's spaces to a `Spec`."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ from jaxdqn.xla.precision import narrow_type
 
 
 def _tree(space: gymnasium.Space) -> PyTree:
-    """Its arrays' spaces. A MiniGrid mission that never changes says nothing, and is left out."""
+    """Returns `space` as a pytree of array spaces, without a MiniGrid mission that never changes."""
     if isinstance(space, spaces.Dict):
         if len({isinstance(name, str) for name in space}) > 1:
             raise InputError(f"has a Dict space with the keys {list(space)}. Make them all strings.", "id")
@@ -50,7 +50,7 @@ def _action_part(space: Any) -> ActionPart:
 
 
 def translator(space: gymnasium.Space, actions: Actions) -> Callable[[np.ndarray], list[Any]]:
-    """From indexes [N] to each environment's action, in the types of its space."""
+    """Returns a function from action indexes [N] to a list of N actions, in the types that `space` uses."""
     if isinstance(space, spaces.Discrete):
         return lambda index: actions.decode(index.astype(np.int64)).tolist()
     dtypes = [part.dtype for part in jax.tree.leaves(_tree(space))]
@@ -85,7 +85,7 @@ def _values(space: Any) -> Range | None:
 
 
 def _minigrid_values(env: gymnasium.Env, x: np.ndarray) -> Range | None:
-    """MiniGrid declares 0 to 255 for its grids of small integers and for its pictures. An observation tells which."""
+    """Infers the range from an observation `x`, since MiniGrid declares 0 to 255 for both grids and pictures."""
     minigrid = sys.modules.get("minigrid.minigrid_env")
     if not (minigrid and isinstance(env.unwrapped, minigrid.MiniGridEnv) and x.dtype == np.uint8):
         return None
@@ -101,7 +101,7 @@ def _encoded(env: gymnasium.Env, space: Any, observe: Callable[[], np.ndarray]) 
     leaf = encoded(leaf, _minigrid_values(env, x) or _values(space))
     if np.can_cast(x.dtype, np.dtype(space.dtype), "same_kind"):
         return leaf
-    # Gymnasium only warns of this. The declared type would lose the fractions or the sign.
+    # The array does not have its declared dtype. Gymnasium only warns, but a cast would lose fractions or the sign.
     is_pixels = leaf.dtype == "uint8" and not (leaf.top or leaf.categories)
     return leaf._replace(dtype="float32", top=255 if is_pixels else leaf.top)
 
@@ -113,7 +113,7 @@ def _given(leaf: Leaf, space: Any) -> Leaf:
 
 
 def _check_mask_order(actions: gymnasium.Space, mask: Any) -> None:
-    """Parts are numbered by their sorted keys, which need not be the order in which they were declared."""
+    """Refuses a mask whose order is ambiguous: action parts are numbered by sorted key, not as they were declared."""
     keys = [list(space) if isinstance(space, spaces.Dict) else None for space in (actions, mask)]
     is_by_key = all(keys) and set(keys[0] or ()) == set(keys[1] or ())
     if not is_by_key and any(names and names != sorted(names) for names in keys):

@@ -1,4 +1,4 @@
-"""Gymnasium environments that are built to be looked at, and not trained on."""
+"""Builds Gymnasium environments for inspection and fingerprinting, not for training."""
 
 import contextlib
 import copy
@@ -24,13 +24,13 @@ def is_gymnasiums(layer: Any) -> bool:
 
 @contextlib.contextmanager
 def built(make: Make, generators: tuple[Any, ...] = ()) -> Iterator[gymnasium.Env]:
-    """An environment that is built the same way each time. `generators` are the user's own that it draws from."""
+    """Builds an environment with a fixed seed, and closes it afterwards. The user's `generators` are seeded too."""
     with seeded(0, generators), contextlib.closing(make()) as env:
         yield env
 
 
 def _random_action(env: gymnasium.Env, obs: Any) -> Any:
-    """A legal one, or None where there is a mask over several parts."""
+    """Samples a legal action. Returns None if there is a mask and the action space is not `Discrete`."""
     if not (isinstance(obs, Mapping) and ACTION_MASK in obs):
         return env.action_space.sample()
     if isinstance(env.action_space, gymnasium.spaces.Discrete):
@@ -51,7 +51,7 @@ def _rollout(env: gymnasium.Env, obs: Any) -> dict[str, Any]:
 def trials(
     make: Make, origin: Any, options: Mapping[str, Any]
 ) -> Callable[[], contextlib.AbstractContextManager[Trial]]:
-    """A `HostCode.trial` for `make`, which was made from `origin`: a registration, a function or None."""
+    """Returns a `HostCode.trial` for `make`. `origin` is what `make` came from: a registration, a function or None."""
     with built(make) as env:
         generators = shared_generators(make, env)
 

@@ -17,7 +17,7 @@ _EPISODE_STEPS, _EARLY_EPISODES, _LATE_EPISODES = 16, 16, 3
 
 
 class _Script(gymnasium.Wrapper):
-    """Stands in for what a wrapper wraps. It shows one observation and pays 1, unless it is `varied`."""
+    """Replaces a wrapper's inner environment. It gives a fixed observation and reward 1, or random if `is_varied`."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -35,7 +35,7 @@ class _Script(gymnasium.Wrapper):
 
 
 def _last_episode(make: Make, depth: int, past: int) -> list[Any] | None:
-    """None if the wrapper at `depth` needs more of its environment than a script gives."""
+    """Returns the last episode's (obs, reward) pairs, or None if the wrapper at `depth` cannot run on `_Script`."""
     with contextlib.suppress(Exception), built(make) as env:
         wrapper: Any = layers_of(env)[depth]
         wrapper.env = script = _Script(wrapper.env)

@@ -1,1 +1,1 @@
-"""A file for each suite of JAX environments. Each has `from_id` and `adopt`, which give a `Source`."""
+"""One module per suite of JAX environments. Each has `from_id` and `adopt`, which return a `Source`."""

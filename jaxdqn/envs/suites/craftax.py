@@ -23,7 +23,7 @@ IDS = [f"Craftax-{game}{view}-v1" for game in ("Classic-", "") for view in ("Sym
 
 
 def _package(is_classic: bool) -> str:
-    """Also moves the texture cache to the user's cache, if Craftax could not write it into its own package."""
+    """Returns the game's package name. Moves its texture cache to the user's cache if the package is read-only."""
     package = "craftax.craftax_classic" if is_classic else "craftax.craftax"
     constants: Any = importlib.import_module(f"{package}.constants")
     folder, name = os.path.split(constants.TEXTURE_CACHE_FILE)
@@ -36,7 +36,7 @@ class Craftax(Game):
     limit = "max_timesteps"
 
     def __init__(self, env: Any, params: Any, map_shape: tuple[int, ...] | None = None) -> None:
-        """With a `map_shape`, the symbolic vector is split into the map that it begins with, and the rest."""
+        """Given a `map_shape`, the symbolic observation is split into a "map" of that shape and a "status" vector."""
         self.env, self.defaults, self._map_shape = env, params, map_shape
 
     def _observation(self, obs: jax.Array) -> PyTree:
@@ -50,7 +50,7 @@ class Craftax(Game):
         return self._observation(obs), state
 
     def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
-        """Craftax folds its time limit into `done`. Its achievements are in percent, and zero until the end."""
+        """Separates the time limit from Craftax's `done`. Achievements are percentages, and 0 until the end."""
         obs, state, reward, done, info = self.env.step_env(key, state, action, params)
         truncated = state.timestep >= params.max_timesteps
         terminated = done & (~truncated | self.env.is_terminal(state, params.replace(max_timesteps=NO_LIMIT)))
@@ -78,7 +78,7 @@ def adopt(thing: Any, factory: Any = None) -> Source:
 
 
 def from_id(name: str, options: Mapping[str, Any]) -> Source:
-    """`options` are `split`, and fields of the game's `StaticEnvParams`."""
+    """Builds the game `name`. `options` may hold `split` and fields of the game's `StaticEnvParams`."""
     if name.replace("-AutoReset", "") not in IDS:
         raise bad_value("id", f"craftax:{name}", f"unknown environment. {suggest(name, IDS)}")
     _package("Classic" in name)

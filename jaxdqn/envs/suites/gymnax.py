@@ -1,4 +1,4 @@
-"""gymnax's environments, and any in its style."""
+"""gymnax's environments, and others that follow its interface."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,7 @@ class Gymnax(Game):
         self.has_cheap_resets = self.is_builtin = module.startswith(("gymnax.environments.", "jaxdqn."))
         self.is_users = not base_module.startswith(("gymnax.environments.", "jaxdqn."))
         self.is_binary = getattr(env, "binary_observations", module.startswith(_BINARY))
-        # gymnax leaves CartPole's derived parameters as they were when their inputs change.
+        # gymnax does not recompute CartPole's derived parameters when their inputs change.
         is_cartpole = type(params).__module__ == "gymnax.environments.classic_control.cartpole"
         fresh = type(params)() if is_cartpole else None
         self._derived = {k: f for k, f in _CARTPOLE.items() if fresh and getattr(params, k) == getattr(fresh, k)}
@@ -77,12 +77,12 @@ class Gymnax(Game):
         return Actions(tuple(ActionPart((), (int(space.n),), (0,)) for space in parts), structure)
 
     def time_limit(self, params: Any) -> int:
-        """The parameter's limit, where nothing else can truncate an episode."""
+        """Returns `max_steps_in_episode`, or 1 if the user's code might truncate an episode sooner."""
         is_standard = not (_overrides(self.env, "step") or _overrides(self.env, "is_truncated"))
         return super().time_limit(params) if is_standard or self.is_builtin else 1
 
     def lifted_limit(self) -> int:
-        """Freeway ends in no other way: its limit is a rule of the game."""
+        """Keeps Freeway's time limit, which is a rule of the game and the only way that it ends."""
         return self.defaults.max_steps_in_episode if type(self.env).__name__ == "MinFreeway" else NO_LIMIT
 
     def derived(self, params: Any) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Gymnax(Game):
 
 
 class OldStyle(Gymnax):
-    """One `done` flag stands for both termination and the time limit."""
+    """An environment with the older interface, whose single `done` flag covers both termination and truncation."""
 
     def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
         obs, following, reward, done, info = self.env.step_env(key, state, action, params)
@@ -120,7 +120,7 @@ class OldStyle(Gymnax):
 
 
 class SelfResetting(Gymnax):
-    """A wrapper, or an environment with a `step` or `reset` of its own. `gymnax_wrappers` steps it."""
+    """A wrapper, or an environment that overrides `step` or `reset`. `gymnax_wrappers.Wrapped` steps it."""
 
     def reset(self, key: jax.Array, params: Any) -> tuple[PyTree, PyTree]:
         return self.env.reset(key, params)

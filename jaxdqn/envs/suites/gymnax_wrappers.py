@@ -1,7 +1,7 @@
-"""gymnax environments that reset themselves in a `step` of their own, as wrappers do.
+"""gymnax environments that override `step` and reset themselves in it, as wrappers do.
 
-Many change the observation and pass `info["final_observation"]` on as it was. So the true successor is found by
-stepping a twin whose innermost environment never ends an episode. XLA shares the work that the two have in common.
+Many transform the observation but not `info["final_observation"]`. So the observation before a reset is found by also
+stepping a twin: a copy whose innermost environment never ends an episode. XLA computes their common work once.
 """
 
 import dataclasses
@@ -46,7 +46,7 @@ class _NeverEnds(Environment):
 
 
 class _AlwaysEnds(Environment):
-    """What it shows depends on the key alone."""
+    """Ends the episode at every step, with an observation and a reward that depend only on the key."""
 
     def step(self, key: jax.Array, state: PyTree, action: Any, params: Any = None) -> tuple[Any, ...]:
         params = self.default_params if params is None else params
@@ -59,7 +59,7 @@ class _AlwaysEnds(Environment):
 
 
 def _twin(env: Any, behaviour: type) -> Any:
-    """A copy in which `behaviour`'s `step` stands in for that of gymnax's base class."""
+    """Returns a copy of `env` in which `behaviour.step` replaces the `step` of gymnax's base class."""
     twin = copy_chain(env)
     base = innermost(twin)
     if isinstance(base, Environment):
@@ -77,7 +77,7 @@ def _can_end(twin: Any, params: Any, action: Any) -> bool:
 
 
 def _repeats(twin: Any, params: Any, action: Any) -> bool:
-    """Whether a wrapper takes several steps in one. The twin would then go on past an episode's end."""
+    """Whether a wrapper takes several inner steps per step. The twin would then run past an episode's end."""
 
     def clocks(state: PyTree) -> list[Any]:
         return [x.time for x in jax.tree.leaves(state, lambda x: isinstance(x, EnvState)) if isinstance(x, EnvState)]
@@ -92,7 +92,7 @@ def _repeats(twin: Any, params: Any, action: Any) -> bool:
 
 
 def _play(env: Any, params: Any, action: Any, keys: jax.Array, keep: Callable[..., PyTree]) -> PyTree:
-    """What `keep` takes from each step's results."""
+    """Repeats `action` once for each of `keys` [T], and stacks what `keep` selects from each step's results."""
 
     def step(state: PyTree, key: jax.Array) -> tuple[PyTree, PyTree]:
         obs, following, *rest = env.step(key, state, jax.tree.map(jnp.asarray, action), params)
@@ -115,7 +115,7 @@ def _check_successors(env: Any, params: Any, action: Any) -> None:
         raise InputError(f"ends episodes or repeats steps by itself, and {reason}. Change both in the same way.", "id")
 
 
-def _check_forgetful(env: Any, params: Any, action: Any) -> None:
+def _check_learns_nothing(env: Any, params: Any, action: Any) -> None:
     twin = _twin(env, _AlwaysEnds)
     early, late = jax.random.split(jax.random.key(0), (2, 8)), jax.random.split(jax.random.key(1), _TRIAL_STEPS)
 
@@ -128,7 +128,7 @@ def _check_forgetful(env: Any, params: Any, action: Any) -> None:
 
 
 def check(game: Any, action: Any) -> None:
-    """Refuses an environment whose true successors cannot be found, or whose wrappers learn statistics."""
+    """Refuses an environment whose final observations cannot be recovered, or whose wrappers learn statistics."""
 
     def trying(test: Callable[..., Any], env: Any) -> Any:
         return in_own_precision(game, test)(env, game.defaults, action)
@@ -140,14 +140,14 @@ def check(game: Any, action: Any) -> None:
     if game.can_end or game.repeats:
         trying(_check_successors, game.env)
     if is_wrapped and getattr(type(base), "step", None) is Environment.step:
-        trying(_check_forgetful, game.env)
+        trying(_check_learns_nothing, game.env)
 
 
 @dataclasses.dataclass
 class Wrapped(Batched):
     game: Any
 
-    def _both(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> tuple[Move, PyTree]:
+    def _step_with_twin(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> tuple[Move, PyTree]:
         obs, following, reward, terminated, truncated, info = self.game.env.step(key, state, action, params)
         final, _, _, *flags, twins_info = self.game.twin.step(jax.random.clone(key), state, action, params)
         if self.game.repeats:
@@ -159,8 +159,8 @@ class Wrapped(Batched):
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
         def one(key: jax.Array, state: PyTree, action: Any) -> tuple[Move, PyTree]:
-            move, obs = in_own_precision(self.game, self._both)(key, state, action, self.params)
-            return self._tidied(move, state), self._observation(obs)
+            move, obs = in_own_precision(self.game, self._step_with_twin)(key, state, action, self.params)
+            return self._conformed(move, state), self._observation(obs)
 
         move, obs = jax.vmap(one)(jax.random.split(key, self.spec.num_envs), state, self.spec.decode(action))
         final = where(move.terminated | move.truncated, move.obs, obs)

@@ -22,12 +22,12 @@ from jaxdqn.errors import InputError, bad_value, fitting_options, suggest
 from jaxdqn.spec import PyTree
 from jaxdqn.spec.actions import ActionPart, Actions
 
-_DONE_HERE = (wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
+_REDUNDANT_WRAPPERS = (wrappers.AutoResetWrapper, wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
 _UNDECLARED: dict[tuple[Any, ...], Range] = {("Game2048", "board"): Range(0, 17)}  # the tiles' exponents
 
 
 def _as_dicts(obs: Any) -> PyTree:
-    """An observation's named tuples and dataclasses, so that its `action_mask` is found by key."""
+    """Converts an observation's named tuples and dataclasses to dicts, so that `action_mask` is found by key."""
     if dataclasses.is_dataclass(obs):
         obs = {field.name: getattr(obs, field.name) for field in dataclasses.fields(obs)}
     obs = obs._asdict() if hasattr(obs, "_asdict") else obs
@@ -36,7 +36,7 @@ def _as_dicts(obs: Any) -> PyTree:
 
 class Jumanji(Game):
     def __init__(self, env: Any) -> None:
-        self.env = copy_chain(env, without=_DONE_HERE)
+        self.env = copy_chain(env, without=_REDUNDANT_WRAPPERS)
         self.is_users = not type(env.unwrapped).__module__.startswith("jumanji.")
         self._limit = getattr(env.unwrapped, "time_limit", None)
         self._unlimited = copy_chain(self.env)
@@ -47,7 +47,7 @@ class Jumanji(Game):
         return _as_dicts(timestep.observation), state
 
     def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
-        """Most tasks give a time limit discount 0, so an episode terminated only if it would have with no limit too."""
+        """Also steps a copy with no time limit to detect termination, since most tasks set discount 0 at the limit."""
         action = action.astype(self.env.action_spec.dtype)
         following, timestep = self.env.step(state, action)
         unlimited = self._unlimited.step(state, action)[1] if self._limit else timestep

@@ -15,7 +15,7 @@ from jaxdqn.spec import PyTree
 from jaxdqn.spec.actions import Actions
 
 _FUNCTIONS = {"observation_fn": navix.observations, "reward_fn": navix.rewards, "termination_fn": navix.terminations}
-"""Options that take a function, which a config may name."""
+"""The options that take a function, and the module in which a config's name for that function is looked up."""
 
 # Navix declares 9 values or 256, and uses 11.
 _VALUES = {"symbolic": Range(0, 10), "categorical": Range(-1, 10)}

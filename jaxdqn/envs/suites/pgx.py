@@ -18,7 +18,7 @@ class Pgx(Game):
     def __init__(self, env: Any) -> None:
         self.env, module = env, type(env).__module__
         self.is_users = not module.startswith("pgx.")
-        self._has_mask = not module.startswith("pgx.minatar.")  # there, every action is always legal
+        self._has_mask = not module.startswith("pgx.minatar.")  # in MinAtar, every action is always legal
 
     def _observe(self, state: Any) -> PyTree:
         if not self._has_mask:

@@ -1,4 +1,4 @@
-"""gymnax imports pyplot and seaborn for its pictures, which takes longer than training CartPole does."""
+"""Defers gymnax's imports of pyplot and seaborn, which take longer than training CartPole."""
 
 import contextlib
 import importlib
@@ -10,7 +10,7 @@ from typing import Any
 _SLOW = ("matplotlib.pyplot", "seaborn")
 
 
-def _leave(stand_in: types.ModuleType) -> None:
+def _unregister(stand_in: types.ModuleType) -> None:
     if sys.modules.get(stand_in.__name__) is stand_in:
         del sys.modules[stand_in.__name__]
 
@@ -21,17 +21,17 @@ class _StandIn(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # tools that look through every module ask for these
             raise AttributeError(name)
-        _leave(self)
+        _unregister(self)
         return getattr(importlib.import_module(self.__name__), name)
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Modules that are imported in this block get stand-ins for those two. Any later import gets the real ones."""
+    """Within this block, importing pyplot or seaborn gives a lazy stand-in. Later imports get the real module."""
     stand_ins = {name: _StandIn(name) for name in _SLOW if name not in sys.modules}
     sys.modules.update(stand_ins)
     try:
         yield
     finally:
         for stand_in in stand_ins.values():
-            _leave(stand_in)
+            _unregister(stand_in)

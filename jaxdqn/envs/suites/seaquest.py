@@ -47,7 +47,7 @@ def make(max_entities: int = _FULL, use_minimal_action_set: bool = True) -> tupl
 
 
 def max_entities(params: Mapping[str, Any], options: Mapping[str, Any]) -> int:
-    """Short buffers, unless a timing was changed. Traced timings keep the choice that was made for them."""
+    """Returns the buffer length: short unless a timing was changed. If timings are traced, `options` decides."""
     defaults, timings = _game(_SHORT).EnvParams(), {name: params[name] for name in _TIMINGS if name in params}
     if not all(isinstance(value, int | float) for value in timings.values()):
         return options.get("max_entities", _FULL)

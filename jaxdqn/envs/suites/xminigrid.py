@@ -31,7 +31,7 @@ class XMiniGrid(Game):
         return timestep.observation, timestep
 
     def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
-        """A time limit is a last step with discount 1."""
+        """XLand marks truncation as a last step with discount 1."""
         timestep = self.env.step(params, state, action)
         terminated = timestep.last() & (timestep.discount == 0)
         return Move(timestep.observation, timestep, timestep.reward, terminated, timestep.last() & ~terminated)
@@ -40,7 +40,7 @@ class XMiniGrid(Game):
         return Actions.single(self.env.num_actions(params))
 
     def values(self, params: Any, path: Sequence[Any]) -> Range | None:
-        """A cell is a tile and a colour. The rules and the goal, where a wrapper adds them, are made of the same."""
+        """Returns the range of a grid of (tile, colour) pairs, or of the rule and goal codes that a wrapper adds."""
         shape = self.env.observation_shape(params)
         shape = shape.get(path[0]) if path and isinstance(shape, Mapping) else shape
         if path and path[0] in ("goal_encoding", "rule_encoding"):

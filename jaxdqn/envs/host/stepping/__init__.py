@@ -1,1 +1,1 @@
-"""Stepping Gymnasium environments, here or in worker processes. Nothing in it imports JAX, so workers stay light."""
+"""Steps Gymnasium environments, in this process or in workers. No module here imports JAX, so workers stay light."""

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-_numpy: Any = np.random  # its stubs leave out the two functions that swap its generator
+_numpy: Any = np.random  # NumPy's type stubs omit `get_bit_generator` and `set_bit_generator`
 _python: Any = random
-_turn = threading.RLock()
+_lock = threading.RLock()
 
 
 class _Entropy(threading.local):
-    """What a generator with no seed starts from, as in `default_rng(None)`. Other threads keep the system's."""
+    """The per-thread source of seeds for unseeded generators, such as `default_rng(None)`. The default is the OS."""
 
     source: random.Random = random.SystemRandom()
 
@@ -43,13 +43,13 @@ def _fresh_state(generator: Any, seed: int) -> Any:
 
 
 class Generators:
-    """The state of `random`, `numpy.random`, PyTorch's generator if it is in use, and the user's `own`.
+    """A saved state of `random`, `numpy.random`, PyTorch's generator if it is imported, and the generators in `own`.
 
-    Those are Python's generators or NumPy's bit generators. Enter it within `borrowed`.
+    `own` holds the user's `random.Random`s and NumPy bit generators. Use this context manager only inside `borrowed`.
     """
 
     def __init__(self, seed: int | None = None, own: Sequence[Any] = ()) -> None:
-        """With no seed, the state that they have now."""
+        """Derives the states from `seed`, or captures the current states if it is None."""
         self._torch: Any = sys.modules.get("torch")
         self._own = own
         if seed is None:
@@ -83,8 +83,8 @@ class Generators:
 
 @contextmanager
 def borrowed(own: Sequence[Any] = ()) -> Iterator[None]:
-    """The shared generators, for one thread at a time. They are left as they were found."""
-    with _turn:
+    """Locks the shared generators for this thread, and restores their states on exit."""
+    with _lock:
         theirs, seeding = Generators(own=own), (_numpy.bit_generator.randbits, _python.Random.seed, _python.seed)
         _numpy.bit_generator.randbits, _python.Random.seed, _python.seed = _STAND_INS
         try:

@@ -30,20 +30,20 @@ class Field(NamedTuple):
 class Recipe(NamedTuple):
     make: Callable[[], gymnasium.Env]
     fields: tuple[Field, ...]
-    idle_action: Any  # the first of the action space
+    idle_action: Any  # action 0, in the action space's type
     frame_skip: int = 1
-    repeats: bool = True  # on skipped frames, as opposed to idling
+    repeats: bool = True  # whether skipped frames repeat the action, or take `idle_action`
     sticky: float = 0.0
-    uses_globals: bool = True  # unless the code is known to draw from its own `np_random` alone
-    has_generators: bool = False  # whether its copies share some of the user's own, such as a module's
+    uses_globals: bool = True  # whether it may draw from global generators, and not only from its `np_random`
+    has_generators: bool = False  # whether its copies share generators of the user's, such as a module's global
     films: bool = False
 
 
 class Arrays(NamedTuple):
-    """Where N environments write a step. Whatever they return is copied at once, since many reuse their buffers."""
+    """The buffers for one step of N environments. Results are copied at once, as environments may reuse arrays."""
 
     outcome: np.ndarray  # [3, N] rewards, terminated, truncated
-    observations: Sequence[np.ndarray]  # for each field [2, N, size]: what to act on next, and the true successor
+    observations: Sequence[np.ndarray]  # [2, N, size] per field: `TimeStep.obs`, then `TimeStep.final_obs`
 
     @property
     def all(self) -> list[np.ndarray]:
@@ -54,8 +54,8 @@ class Arrays(NamedTuple):
         return cls(np.zeros((3, count), np.float32), [np.empty((2, count, x.size), x.dtype) for x in fields])
 
 
-class _Choice(int):
-    """An action that serves as Python's integer, and as NumPy's, which Gymnasium's own vector environments pass."""
+class _IntAction(int):
+    """A Python int that also has `np.int64`'s attributes, since Gymnasium's vector environments pass that type."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -64,23 +64,23 @@ class _Choice(int):
 
 
 def layers_of(env: gymnasium.Env) -> list[gymnasium.Env]:
-    """From the outermost wrapper in."""
+    """Returns `env` and each environment that it wraps, outermost first."""
     return [env, *layers_of(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
 def packages_of(env: gymnasium.Env) -> set[str]:
-    """Those whose code counts as the user's, installed or not."""
+    """Returns the packages that define `env` and its wrappers. Their code counts as the user's, even if installed."""
     packages = {cls.__module__.partition(".")[0] for layer in layers_of(env) for cls in type(layer).__mro__}
     return packages - {"gymnasium", "builtins", "typing", "abc"}
 
 
 def shared_generators(make: Callable[[], gymnasium.Env], env: gymnasium.Env) -> tuple[Any, ...]:
-    """The user's own generators that all of `make`'s environments draw from. `env` is one of them."""
+    """Returns the user's random generators that all of `make`'s environments share. `env` is one such environment."""
     return generators_in([make, tuple(map(type, layers_of(env)))], packages_of(env))
 
 
 def first_observation(env: gymnasium.Env, seed: int) -> Any:
-    """Seeds all that belongs to `env`, even if its `reset` forgets to, and begins an episode."""
+    """Seeds `env` and its spaces, in case its `reset` ignores the seed, and returns the first observation."""
     env.unwrapped.np_random = np.random.default_rng(seed)
     for space in (env.action_space, env.observation_space):
         space.seed(seed + 1)
@@ -88,7 +88,7 @@ def first_observation(env: gymnasium.Env, seed: int) -> Any:
 
 
 def rendering(make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
-    """An environment whose `render` gives pictures, if it has any."""
+    """Builds an environment, and switches it to `rgb_array` rendering if it supports that mode."""
     env = make()
     if env.render_mode != "rgb_array" and "rgb_array" in (env.metadata.get("render_modes") or ()):
         env.unwrapped.render_mode = "rgb_array"
@@ -96,7 +96,7 @@ def rendering(make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
 
 
 def _renderer(env: Any) -> gymnasium.Env:
-    """Passes over Gymnasium's checks, which insist on a `render_mode` that many environments never declare."""
+    """Returns the layer to render. It skips Gymnasium's checks, which need a `render_mode` that is often missing."""
     has_own_render = type(env).render is not gymnasium.Wrapper.render
     is_check = isinstance(env, gymnasium.wrappers.PassiveEnvChecker | gymnasium.wrappers.OrderEnforcing)
     return _renderer(env.env) if isinstance(env, gymnasium.Wrapper) and (is_check or not has_own_render) else env
@@ -118,7 +118,7 @@ def _scalar(value: Any, name: str) -> float:
 
 
 def _add(sums: Sums, metrics: Any, prefix: str = "") -> None:
-    """Whatever is not a number is passed over: `info` is the environment's own, and may hold anything."""
+    """Adds the numbers in the nested `metrics` to `sums`. Other values are skipped, as `info` may hold anything."""
     for name, value in metrics.items() if isinstance(metrics, Mapping) else ():
         _add(sums, value, f"{prefix}{name}/")
         with contextlib.suppress(TypeError, ValueError):
@@ -134,12 +134,12 @@ class Group:
         self._generators: list[Any] = []
         self._last_actions: list[Any] = []
         self._shared: tuple[Any, ...] = ()
-        if recipe.has_generators:  # a worker has other objects than the trainer, so each finds its own
+        if recipe.has_generators:  # a worker process has different objects, so each process finds the generators itself
             with seeded(0), contextlib.closing(recipe.make()) as env:
                 self._shared = shared_generators(recipe.make, env)
         self.film: list[Any] = []  # what the first environment rendered, up to the end of its first episode
 
-    def _turn(self) -> contextlib.AbstractContextManager[None]:
+    def _borrow_generators(self) -> contextlib.AbstractContextManager[None]:
         return borrowed(self._shared) if self._recipe.uses_globals else contextlib.nullcontext()
 
     def _write(self, obs: Any, arrays: Arrays, rows: Any, index: int) -> None:
@@ -151,7 +151,7 @@ class Group:
                 raise ValueError(f"observation{where} has {flat.size} entries, and its space declares {field.size}.")
             array[rows, index] = flat
 
-    def _shoot(self, env: gymnasium.Env) -> None:
+    def _record_frame(self, env: gymnasium.Env) -> None:
         if self._recipe.films:
             try:
                 self.film.append(copy.copy(_renderer(env).render()))
@@ -159,7 +159,7 @@ class Group:
                 self.film.append(None)
 
     def open(self, seeds: Sequence[int], arrays: Arrays) -> None:
-        with self._turn():
+        with self._borrow_generators():
             for index, seed in enumerate(seeds):
                 is_shared = self._recipe.uses_globals
                 self._generators.append(Generators(seed, self._shared) if is_shared else contextlib.nullcontext())
@@ -169,17 +169,17 @@ class Group:
                         raise ValueError("the function returns one environment every time. It must build a new one.")
                     self._envs.append(env)
                     self._write(first_observation(env, seed), arrays, slice(None), index)
-                    self._shoot(env)
+                    self._record_frame(env)
         self._last_actions = [self._recipe.idle_action] * len(seeds)
 
     def _act(self, index: int, action: Any) -> tuple[Any, float, bool, bool]:
-        """Sticky actions and frame skip follow the same rules as the pure wrappers."""
+        """Steps one environment, with sticky actions and frame skip as in `envs.wrappers`."""
         env, recipe, total = self._envs[index], self._recipe, 0.0
         for frame in range(recipe.frame_skip):
             if not (recipe.sticky and env.np_random.random() < recipe.sticky):
                 self._last_actions[index] = action if recipe.repeats or frame == 0 else recipe.idle_action
             taken = self._last_actions[index]
-            obs, reward, terminated, truncated, info = env.step(_Choice(taken) if type(taken) is int else taken)
+            obs, reward, terminated, truncated, info = env.step(_IntAction(taken) if type(taken) is int else taken)
             total += _scalar(reward, "reward")
             is_over = bool(terminated or truncated)
             if info and isinstance(info, Mapping):
@@ -191,12 +191,12 @@ class Group:
 
     def step(self, actions: Sequence[Any], arrays: Arrays) -> None:
         outcomes = []
-        with self._turn():
+        with self._borrow_generators():
             for index, (env, action) in enumerate(zip(self._envs, actions, strict=True)):
                 with self._generators[index]:
                     obs, reward, terminated, truncated = self._act(index, action)
                     self._write(obs, arrays, slice(None), index)
-                    self._shoot(env)
+                    self._record_frame(env)
                     if terminated or truncated:
                         self._last_actions[index] = self._recipe.idle_action
                         self._write(_reset(env), arrays, 0, index)
@@ -204,7 +204,7 @@ class Group:
         arrays.outcome.T[:] = outcomes
 
     def take_metrics(self) -> Sums:
-        """Those since the last call."""
+        """Returns the metrics' sums since the last call, and clears them."""
         sums, self._sums = self._sums, {}
         return sums
 

@@ -1,7 +1,7 @@
 """A `Group` spread over worker processes. Each environment gives the same results as it would without them.
 
-A worker is a fresh Python that gets its recipe by cloudpickle. Forking is unsafe beside JAX's threads, and
-multiprocessing's own start would run the user's script again.
+A worker is a new Python process that gets its recipe by cloudpickle. Forking is unsafe with JAX's threads, and
+multiprocessing's spawn would run the user's script again.
 """
 
 import contextlib
@@ -26,11 +26,11 @@ _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve;
 
 
 def serve(descriptor: int) -> None:
-    """Answers requests until the other end closes. A signal to the whole job is for the trainer, which saves first."""
+    """Answers requests until the pipe closes. It ignores signals to the job, so that the trainer can save first."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), lambda *_: None)
     with contextlib.suppress(AttributeError, OSError):  # Linux only
-        # Otherwise a worker that wakes takes the trainer's core before the trainer has woken the others.
+        # Otherwise a waking worker preempts the trainer before the trainer has woken the other workers.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     connection, group = Connection(descriptor), None
     with contextlib.suppress(EOFError, ConnectionError):
@@ -44,7 +44,7 @@ def serve(descriptor: int) -> None:
                 assert group is not None
                 if request == "step":
                     group.step(payload, arrays)
-                # Bytes cross several times as fast as arrays.
+                # Bytes go through the pipe several times as fast as arrays.
                 is_step = request in ("open", "step")
                 answer = [x.tobytes() for x in arrays.all] if is_step else getattr(group, request)()
             except Exception as error:
@@ -57,14 +57,14 @@ def serve(descriptor: int) -> None:
 class Worker:
     def __init__(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
-        # An environment that imports JAX must not claim the trainer's card, or a thread for every core.
+        # An environment that imports JAX must not take the trainer's GPU, or start a thread for every CPU core.
         variables = {"OMP_NUM_THREADS": "1"} | os.environ | {"JAX_PLATFORMS": "cpu"}
         command = [sys.executable, "-c", _START, str(theirs.fileno()), *map(str, sys.path)]
         with theirs:
             self._process = subprocess.Popen(command, env=variables, pass_fds=[theirs.fileno()], start_new_session=True)
 
     def ask(self, request: str, payload: Any = None) -> None:
-        with contextlib.suppress(ConnectionError):  # `answer` says how it ended
+        with contextlib.suppress(ConnectionError):  # `answer` reports a worker that has died
             self._connection.send_bytes(pickle.dumps((request, payload)))
 
     def answer(self) -> Any:
@@ -86,25 +86,25 @@ class Worker:
 
 
 class Workers:
-    """Has `Group`'s methods. It takes its processes from `idle` where it can, and leaves them there when closed."""
+    """A `Group` split over processes. It reuses the workers in `idle`, and returns them there on `close`."""
 
     def __init__(self, recipe: Recipe, count: int, idle: list[Worker]) -> None:
         self._recipe, self._count, self._idle = recipe, count, idle
-        self._shares: dict[Worker, slice] = {}
-        self._is_in_step = True  # whether every request has had its answer
+        self._slices: dict[Worker, slice] = {}
+        self._all_answered = True  # False while a request is unanswered
 
     def _ask(self, request: str, payloads: Sequence[Any] = ()) -> list[Any]:
-        self._is_in_step = False
-        for worker, payload in itertools.zip_longest(self._shares, payloads):
+        self._all_answered = False
+        for worker, payload in itertools.zip_longest(self._slices, payloads):
             worker.ask(request, payload)
-        answers = [worker.answer() for worker in self._shares]
-        self._is_in_step = True
+        answers = [worker.answer() for worker in self._slices]
+        self._all_answered = True
         return answers
 
     def _gather(self, answers: list[list[bytes]], arrays: Arrays) -> None:
-        for share, answer in zip(self._shares.values(), answers, strict=True):
+        for envs, answer in zip(self._slices.values(), answers, strict=True):
             for whole, data in zip(arrays.all, answer, strict=True):
-                whole[:, share] = np.frombuffer(data, whole.dtype).reshape(len(whole), -1, *whole.shape[2:])
+                whole[:, envs] = np.frombuffer(data, whole.dtype).reshape(len(whole), -1, *whole.shape[2:])
 
     def _worker(self) -> Worker:
         try:
@@ -115,12 +115,12 @@ class Workers:
     def open(self, seeds: Sequence[int], arrays: Arrays) -> None:
         count = min(self._count, len(seeds))
         edges = [len(seeds) * i // count for i in range(count + 1)]
-        self._shares = {self._worker(): slice(*pair) for pair in itertools.pairwise(edges)}
-        payloads = [cloudpickle.dumps((self._recipe, seeds[share])) for share in self._shares.values()]
+        self._slices = {self._worker(): slice(*pair) for pair in itertools.pairwise(edges)}
+        payloads = [cloudpickle.dumps((self._recipe, seeds[envs])) for envs in self._slices.values()]
         self._gather(self._ask("open", payloads), arrays)
 
     def step(self, actions: Sequence[Any], arrays: Arrays) -> None:
-        self._gather(self._ask("step", [actions[share] for share in self._shares.values()]), arrays)
+        self._gather(self._ask("step", [actions[envs] for envs in self._slices.values()]), arrays)
 
     def take_metrics(self) -> Sums:
         merged: Sums = {}
@@ -132,9 +132,9 @@ class Workers:
 
     def close(self) -> None:
         try:
-            if self._is_in_step:
+            if self._all_answered:
                 self._ask("close")
         finally:
-            for worker in self._shares:
-                self._idle.append(worker) if self._is_in_step else worker.stop()
-            self._shares = {}
+            for worker in self._slices:
+                self._idle.append(worker) if self._all_answered else worker.stop()
+            self._slices = {}
