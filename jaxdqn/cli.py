@@ -18,7 +18,7 @@ from jaxdqn.store.text import printable
 
 
 def _value(text: str) -> Any:
-    """A TOML value, or else a bare word. `.5`, `True` and `[relu, 2]` are read as people mean them."""
+    """Parses a TOML value, or else keeps the text. Also accepts `.5`, `True` and `[relu, 2]`, which are not TOML."""
     text = str(text).strip()
     try:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
@@ -29,7 +29,7 @@ def _value(text: str) -> Any:
 
 
 def _values(text: str) -> list[Any]:
-    """Splits at the commas that are outside brackets and quotes."""
+    """Parses a list of values, split at the commas that are outside brackets and quotes."""
     pieces, depth = [""], 0
     for token in re.findall(r""""[^"]*"|'[^']*'|.""", text):
         depth += (token in "[{(") - (token in "]})")
@@ -104,7 +104,7 @@ def _inches(text: str) -> Any:
 
 
 def _on_saved_policies(command: Callable[..., None]) -> Callable[..., None]:
-    """What `eval`, `play` and `export` all take."""
+    """Adds the arguments and options that `eval`, `play` and `export` share."""
     which = "Which policy, of those that eval.keep saved."
     shared = (
         click.argument("directory", metavar="DIR"),
@@ -236,7 +236,7 @@ def list_choices() -> None:
 
 
 def main() -> None:
-    # Importing and tracing make millions of objects that stay. Looking for garbage among them takes seconds.
+    # Importing and tracing create millions of long-lived objects, which the garbage collector takes seconds to scan.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     warnings.formatwarning = lambda message, *_, **__: printable(f"jaxdqn: {message}\n")

@@ -20,7 +20,7 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """Training could not go on. The last checkpoint is whole, and the same command resumes from it."""
+    """Training could not continue. The last checkpoint is intact, and the same command resumes from it."""
 
 
 def bad_value(key: str, value: object, reason: str) -> InputError:
@@ -47,7 +47,7 @@ def under(key: str) -> Iterator[None]:
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The way out of a misspelling: the nearest choice, or else all of them."""
+    """Returns a hint for a misspelt `word`: the nearest choice, or else the list of all choices."""
     by_lower = {choice.lower(): choice for choice in choices}
     typed = str(word).lower()
     near = difflib.get_close_matches(typed, by_lower, n=1) or [c for c in by_lower if typed and typed in c]
@@ -58,7 +58,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 @contextmanager
 def fitting_options(options: Mapping[str, object], name: str) -> Iterator[None]:
-    """Around the call that gives an environment called `name` its `options`."""
+    """Turns a TypeError from passing `options` to the environment `name` into an InputError."""
     try:
         yield
     except TypeError as error:

@@ -47,7 +47,7 @@ def run(
     num_processes: int | None = None,
     process_id: int | None = None,
 ) -> Result:
-    """Trains every setting of `sweep` for every seed, or goes on from where that stopped.
+    """Trains every setting of `sweep` for every seed, or resumes that training where it stopped.
 
     Args:
         config: A `Trainer`, a TOML file or a preset's name.
@@ -58,8 +58,8 @@ def run(
         overrides: Other settings by dotted key, such as `{"checkpoint.seconds": 60}`.
         callbacks: Each gets the new rows of metrics.csv as dictionaries, and returns True to stop.
         quiet: Show only warnings.
-        allow_code_change: Go on in a directory that was trained with different code.
-        coordinator, num_processes, process_id: Join other hosts, where no launcher says how.
+        allow_code_change: Resume in a directory that was trained with different code.
+        coordinator, num_processes, process_id: How to join other hosts, if Slurm or Open MPI does not say.
 
     Returns:
         The requested runs' tables.
@@ -86,7 +86,7 @@ def run(
         signals = Signals()
         while isinstance(ending := _train(admitted, callbacks, display, signals), Fallback):
             gc.collect()  # frees the failed wave's arrays
-            # Once all have answered, the first process has written the directory and let go of it.
+            # Once this gather returns, process 0 has written the directory and released its lock.
             signal = max(cluster.gather(signals.received))
             if cluster.is_leader():
                 then = "Stopped by a signal" if signal else f"Trying again from any checkpoint: {ending.describe()}"
@@ -108,7 +108,7 @@ def _admit(request: Request, path: Path | None, allow_code_change: bool) -> Admi
 
 
 def _train(admitted: Admitted, callbacks: Sequence[Callback], display: Display, signals: Signals) -> int | Fallback:
-    """The signal that stopped training, or 0; or, if a device failed, the fallback to resume with."""
+    """Trains. Returns the signal that stopped training, or 0, or the fallback to resume with if a device failed."""
     try:
         with cluster.together():
             return _open_and_train(admitted, callbacks, display, signals)
@@ -156,7 +156,7 @@ def _result(admitted: Admitted) -> Result:
 
 
 def _facts(request: Request, path: Path | None) -> dict[str, Any]:
-    """What every host must have been asked, and must have installed."""
+    """Returns the request, the versions and the hardware, on which all hosts must agree."""
     asked = {"seeds": request.seeds, "sweep": list(map(point_table, request.points)), "out": path and str(path)}
     hardware = {"devices": [jax.local_device_count(), jax.default_backend()]}
     return flatten(to_table(request.base)) | asked | fingerprint.versions() | hardware

@@ -1,4 +1,4 @@
-"""Between a program's arrays and the store: reads a run's state from a checkpoint, and saves its policy."""
+"""Moves a program's arrays to and from the store: reads runs from checkpoints, and saves their policies."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,19 +17,19 @@ from jaxdqn.store.policy_file import SavedPolicy
 
 
 def changed_arrays(checkpoint: Checkpoint, program: Program) -> list[str]:
-    """The arrays whose shape or type differs between the two. The tally is left out, since it can start afresh."""
+    """Names the arrays whose shape or dtype differs from the checkpoint's. Skips the tally, which can be reset."""
     old, new = checkpoint.layout, layout_of(program.by_name(program.carry))
     return sorted(name for name in (old.keys() | new.keys()) - set(TALLY) if old.get(name) != new.get(name))
 
 
 def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, RunState]:
-    """Each run's carry from its checkpoint, which may have been saved on other devices."""
+    """Reads each run's carry from its checkpoint, which may have been saved on other devices."""
     carries = {}
     for checkpoint in {source.folder: source for source in sources.values()}.values():
         runs = {run for run, source in sources.items() if source.folder == checkpoint.folder}
-        useless = () if checkpoint.metrics == program.tallied else TALLY  # the sums of other metrics
+        stale = () if checkpoint.metrics == program.tallied else TALLY  # drop a tally of different metrics
         for run, arrays in read_runs(path, checkpoint, runs).items():
-            carries[run] = program.from_names({name: x for name, x in arrays.items() if name not in useless})
+            carries[run] = program.from_names({name: x for name, x in arrays.items() if name not in stale})
     return carries
 
 

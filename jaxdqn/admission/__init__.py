@@ -1,1 +1,1 @@
-"""Chooses the directory for a request, and reconciles the two. Only `opening` writes, after the last refusal."""
+"""Chooses a request's run directory, and checks the request against it. Only `opening` writes, after every check."""

@@ -27,12 +27,12 @@ from jaxdqn.store.manifest import Manifest, parse_manifest
 @dataclasses.dataclass
 class Admitted:
     path: Path
-    found: bytes | None  # the manifest's file, as it was found
-    manifest: Manifest  # with the request added
+    found: bytes | None  # the manifest file's bytes at admission, or None if there was no file
+    manifest: Manifest  # the manifest, with the request's runs added
     base: Experiment
-    programs: dict[Run, Program]  # of each requested run
+    programs: dict[Run, Program]  # the program of each requested run
     notes: list[str]  # what the history should record of this start
-    remarks: list[str]  # what to tell the user of the directory: older defaults that it keeps, or why it is new
+    remarks: list[str]  # messages about the directory, such as older defaults that it keeps, or why it is new
     is_resized: bool  # whether `steps` differs from what the directory had
     host_code: list[HostFingerprint]
 
@@ -50,7 +50,7 @@ class Admitted:
         self.notes.append(fallback.describe())
 
     def facts(self) -> dict[str, Any]:
-        """What every host must have found."""
+        """Returns hashes of the code and the manifest file, on which all hosts must agree."""
         keys = dict.fromkeys(program.key for program in self.programs.values())
         host = [{name: x for name, x in found.entries.items() if x != VARIES} for found in self.host_code]
         return {
@@ -76,7 +76,7 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
     by_point = {manifest.runs[run.number].setting: run.settings for run in runs}
     programs = {index: traced.of(settings) for index, settings in by_point.items()}
     if manifest.code and not any(manifest.settings[i].code or p.key in manifest.code for i, p in programs.items()):
-        # Only new shapes were asked for, so an old one has to show whether the code is the same.
+        # Every requested program is new here, so trace a stored point too, to detect edited code.
         old, lost = rebuild(base, request, manifest.settings[0])
         programs |= {} if lost else {0: traced.of(old)}
     notes, host_code = check_code(manifest, programs, allow_code_change)
@@ -100,7 +100,7 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
 
 
 def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitted:
-    """Without `out`, the directory is named after the settings, and numbered if their code has changed."""
+    """Picks and checks the directory: `out`, or else one named after the settings and numbered if the code changed."""
     traced, remarks = _Programs(), []
     if out is None:
         named, unused = paths.named_after(request)

@@ -1,4 +1,4 @@
-"""What is said before training: where it runs, and which runs are likely to learn less than the user expects."""
+"""Messages shown before training: where it runs, and which runs are likely to learn less than the user expects."""
 
 from collections.abc import Iterator
 
@@ -8,11 +8,11 @@ from jaxdqn.runtime import devices
 from jaxdqn.runtime.program import Program
 
 
-def _of_program(program: Program, is_older: bool) -> Iterator[str]:
+def _program_warnings(program: Program, is_older: bool) -> Iterator[str]:
     settings, loop = program.settings, program.loop
     steps = max(settings.steps, int(settings.horizon))  # a run that is trained in stages counts in full
     updates = (-(-steps // loop.steps_per_iteration) - loop.warmup) * loop.agent.updates()
-    wants_advice = settings.follow_width or is_older  # an older directory has it off, but not by the user's choice
+    wants_advice = settings.follow_width or is_older  # in an older directory it is off, but not by choice
     if wants_advice and (shortfall := settings.tuned.shortfall(settings.env.num_envs, steps, updates)):
         yield shortfall
     if stops_learning(settings, after=0):
@@ -20,14 +20,14 @@ def _of_program(program: Program, is_older: bool) -> Iterator[str]:
 
 
 def warnings_for(admitted: Admitted) -> list[str]:
-    """Of the runs that are still to be trained, each said once."""
+    """Returns the warnings about the pending runs, without duplicates."""
     programs = dict.fromkeys(admitted.programs[run] for run in admitted.pending)
     is_older = any("follow_width" in stored.kept for stored in admitted.manifest.settings)
-    return list(dict.fromkeys(warning for program in programs for warning in _of_program(program, is_older)))
+    return list(dict.fromkeys(warning for program in programs for warning in _program_warnings(program, is_older)))
 
 
 def announcements(admitted: Admitted, resumed: int) -> Iterator[str]:
-    """What to tell the user as training starts, with `resumed` runs going on from checkpoints."""
+    """Yields the messages to show as training starts. `resumed` is the number of runs that resume from checkpoints."""
     counts = f"{len(admitted.pending)} of {len(admitted.programs)} runs"
     counts += f", {resumed} from checkpoints," if resumed else ""
     yield f"Training {counts} on {devices.describe()}, in {admitted.path}"

@@ -1,4 +1,4 @@
-"""Edited code counts as a changed setting."""
+"""Detects edits to the code that a directory was trained with, and refuses them like a changed setting."""
 
 import sys
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from jaxdqn.store.text import printable
 
 
 def _device_rollout(settings: Env) -> Callable[[], dict[str, Any]]:
-    """A `Trial.play` of random legal actions, for an environment on the device that calls Python."""
+    """Returns a `Trial.play` that takes random legal actions in a JAX environment that calls back into Python."""
     env, name = settings.build(1), digest(to_table(settings))  # a sweep's points may have different parameters
 
     def step(now: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], Any]:
@@ -48,7 +48,7 @@ def _device_rollout(settings: Env) -> Callable[[], dict[str, Any]]:
 
 
 def _host_code(program: Program) -> dict[str, HostCode]:
-    """The Python that a program runs: its environment's, and that of any callbacks in its trace."""
+    """Returns the host code that a program runs: its environment's, and that of any callbacks in its jaxprs."""
     found = {"environment": program.source.host_code()}
     if callbacks := [x for traced in program.jaxprs for x in fingerprint.callbacks_in(traced.jaxpr)]:
         play = dict if program.source.is_outside else _device_rollout(program.settings.env)
@@ -57,7 +57,7 @@ def _host_code(program: Program) -> dict[str, HostCode]:
 
 
 def code_of(program: Program) -> tuple[Code, list[HostFingerprint]]:
-    """What the manifest records of a program, and the fingerprints of its host code."""
+    """Returns the hashes that the manifest stores for a program, and the fingerprints of its host code."""
     host = _host_code(program)
     entry_point, prints = host["environment"].entry_point, {name: HostFingerprint(x) for name, x in host.items()}
     code = Code(
@@ -71,10 +71,10 @@ def code_of(program: Program) -> tuple[Code, list[HostFingerprint]]:
 
 
 def _edits(old: Code, new: Code) -> list[str]:
-    """What has been edited. Traces are compared if the versions match, and otherwise hashes of the source."""
+    """Names what was edited. Compares jaxprs if the versions match, and otherwise hashes of the source."""
     same_versions = (old.runtime, old.python) == (new.runtime, new.python)
     found: list[str] = []
-    if old.python == new.python:  # compiled code differs between Pythons
+    if old.python == new.python:  # bytecode differs between Python versions
         for name in sorted(old.host.keys() & new.host.keys()):
             found += edits(old.host[name], new.host[name], same_versions)
     is_edited = old.program != new.program if same_versions else old.source != new.source
@@ -84,7 +84,7 @@ def _edits(old: Code, new: Code) -> list[str]:
 def check_code(
     manifest: Manifest, programs: dict[int, Program], allow_change: bool
 ) -> tuple[list[str], list[HostFingerprint]]:
-    """Records the code of `programs`, which are by point. Returns notes for the history, and the host code.
+    """Checks and records the code of `programs`, keyed by point. Returns notes for the history, and the host code.
 
     An edit can change a program's key, so each point remembers the key that it had.
     """

@@ -1,4 +1,4 @@
-"""The `config.toml` that repeats what a directory holds."""
+"""Builds the `config.toml` that reproduces a directory's experiment."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _ABSENT = "<absent>"
 
 
 def _agreed(asked: Any, resolved: list[Any]) -> Any:
-    """The resolved value where every setting has the same one, and what was asked for elsewhere."""
+    """Returns the resolved value where all points agree on it, and the `asked` value elsewhere."""
     if all(value == resolved[0] for value in resolved):
         return resolved[0]
     table = to_table(asked)
@@ -29,12 +29,12 @@ def _agreed(asked: Any, resolved: list[Any]) -> Any:
             for name in table | resolved[0]
         }
         return {name: value for name, value in merged.items() if value != _ABSENT}
-    # Defaults stay unwritten, or they would carry over to the sweep's other kinds.
+    # Leave out defaults, or they would also apply to the other kinds of this part in the sweep.
     return to_table(asked, only_given=True)
 
 
-def _left_to_the_width(base: Experiment, manifest: Manifest, written: dict[str, Any]) -> dict[str, Any]:
-    """A wide run's settings follow from each other. If one differs across the sweep, none is written out."""
+def _unresolved_width_settings(base: Experiment, manifest: Manifest, written: dict[str, Any]) -> dict[str, Any]:
+    """Returns the width-dependent settings unresolved if any differs between points, since they affect each other."""
     points = [flatten(setting.values) for setting in manifest.settings]
     asked = dict(following(base))
     is_wide = any(point.get("follow_width") and point["env.num_envs"] > point["tuned.num_envs"] for point in points)
@@ -44,10 +44,10 @@ def _left_to_the_width(base: Experiment, manifest: Manifest, written: dict[str, 
 
 
 def config_table(base: Experiment, manifest: Manifest) -> dict[str, Any]:
-    """The contents of `config.toml`."""
+    """Returns the contents of `config.toml`."""
     table = _agreed(base, [setting.values for setting in manifest.settings])
     table = nest({key: value for key, value in flatten(to_table(base)).items() if is_under(key, FREE_KEYS)}, table)
-    table = nest(_left_to_the_width(base, manifest, flatten(table)), table)
+    table = nest(_unresolved_width_settings(base, manifest, flatten(table)), table)
     table["seeds"] = list(dict.fromkeys(run.seed for run in manifest.runs))
     if manifest.keys:
         table["sweep"] = to_sweep([setting.point for setting in manifest.settings])

@@ -4,4 +4,4 @@ from jaxdqn.errors import InputError
 
 
 class Mismatch(InputError):
-    """The directory holds a different experiment. The message follows the directory's name."""
+    """The directory holds a different experiment. The message is shown after the directory's name."""

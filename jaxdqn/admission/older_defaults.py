@@ -1,7 +1,7 @@
 """A directory keeps the defaults that it began with, when a later release has others.
 
-Each stored point records which keys were set. After an upgrade, its stored values fill the rest wherever today's
-defaults would differ. So a change of defaults needs no entry anywhere.
+Each stored point records which keys the user set. After an upgrade, the other keys keep their stored values wherever
+the new defaults differ. So a release can change a default without any migration code.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -18,13 +18,13 @@ _NOT_OUR_DEFAULTS = ("steps", "horizon", "env.params", "env.options")
 
 
 def given_keys(settings: Experiment) -> set[str]:
-    """The dotted keys that the user has set. Changing one setting of an automatic part does not choose its kind."""
+    """Returns the dotted keys that the user set. Setting one field of an "auto" part does not set the part's kind."""
     table = flatten(to_table(settings, only_given=True))
     return {key for key, value in table.items() if not (key.endswith(".kind") and value == "auto")}
 
 
 def resolved_with(asked: Experiment, kept: Mapping[str, Any]) -> Experiment:
-    """`asked`, resolved with the `kept` values for those of its settings that are unset."""
+    """Resolves `asked`, using the `kept` values for the settings that the user left unset."""
     given = given_keys(asked) if kept else ()
     kept = {key: value for key, value in kept.items() if key not in given}
     if not kept:
@@ -32,23 +32,23 @@ def resolved_with(asked: Experiment, kept: Mapping[str, Any]) -> Experiment:
     known = flatten(to_table(asked))
     asked = asked.update({key: value for key, value in kept.items() if key in known})
     resolved = asked.resolve()
-    # The other keys belong to parts that only `resolve` chooses, and it may have chosen others.
+    # The remaining keys belong to parts that `resolve` chooses. Apply only those of the parts that it did choose.
     chosen = flatten(to_table(resolved)).keys() - known.keys()
     later = {key: value for key, value in kept.items() if key in chosen}
     return asked.update(later).resolve() if later else resolved
 
 
 def note_upgrade(stored: StoredPoint, asked: Experiment, release: str) -> None:
-    """Finds the values that `stored` must keep under this `release`. `asked` is the same point as it is asked now."""
+    """Sets `stored.kept` to the older defaults needed under `release`. `asked` is the same point in this request."""
     values = deciding(stored.values, _NOT_OUR_DEFAULTS)
     unset = {key: value for key, value in values.items() if key not in stored.given}
     set_now = unset.keys() & given_keys(asked)
     try:
         while changed := _changed(unset, resolved_with(asked, stored.kept), [*stored.kept, *set_now]):
-            stored.kept = stored.kept | changed  # and these may move other automatic values
-    except InputError:  # today's defaults do not suit it at all
+            stored.kept = stored.kept | changed  # keeping these may change other automatic values
+    except InputError:  # the current defaults are invalid for this point
         stored.kept = unset
-    if not set_now:  # or else a later request, which leaves them unset, shows their defaults
+    if not set_now:  # otherwise check again later, when a request leaves those keys unset
         stored.release = release
 
 
@@ -58,7 +58,7 @@ def _changed(values: Mapping[str, Any], today: Experiment, ignore: Collection[st
 
 
 def kept_by_all(points: Sequence[StoredPoint]) -> dict[str, Any]:
-    """What a new point of a sweep keeps: the older defaults on which the stored points agree."""
+    """Returns the older defaults on which the stored points agree. A new point of the sweep keeps these too."""
     found: dict[str, list[Any]] = {}
     for stored in points:
         for key, value in stored.kept.items():

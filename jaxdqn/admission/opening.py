@@ -1,4 +1,4 @@
-"""What the first process does before training: check the directory, record the start, and mend what is missing."""
+"""What process 0 does before training: check the directory, record the start, and restore missing files."""
 
 import datetime
 import platform
@@ -24,7 +24,7 @@ Warn = Callable[[str], None]
 class Opened(NamedTuple):
     directory: Directory
     catalog: Catalog
-    sources: dict[int, Checkpoint]  # of the pending runs that have one
+    sources: dict[int, Checkpoint]  # the checkpoint of each pending run that has one
 
 
 def _listed(runs: list[int]) -> str:
@@ -43,7 +43,7 @@ def _note_start(admitted: Admitted) -> None:
 
 
 def _recover_policy(admitted: Admitted, run: Run, source: Checkpoint | None) -> bool:
-    """Takes a policy from the checkpoint of its result's step, if there is one."""
+    """Restores a lost policy from `source`, if that checkpoint is at the result's step. Returns whether it did."""
     program, step = admitted.programs[run], admitted.manifest.runs[run.number].step
     if not source or source.iteration * program.loop.steps_per_iteration != step or changed_arrays(source, program):
         return False
@@ -62,7 +62,7 @@ def _warn_of_losses(admitted: Admitted, opened: Opened, warn: Warn) -> None:
         warn(f"Run {_listed(runs)} has no checkpoint, and trains from the start. Its results stay meanwhile.")
 
 
-def _going_on(admitted: Admitted, sources: Mapping[int, Checkpoint]) -> dict[int, int]:
+def _furthest_steps(admitted: Admitted, sources: Mapping[int, Checkpoint]) -> dict[int, int]:
     return {run.number: furthest_step(admitted, run, sources.get(run.number)) for run in admitted.pending}
 
 
@@ -71,9 +71,9 @@ def opening(admitted: Admitted, warn: Warn) -> Iterator[Opened]:
     path, manifest, pending = admitted.path, admitted.manifest, admitted.pending
     with lock.holding(path) as held:
         concluded = [run for run in admitted.programs if manifest.runs[run.number].status != "pending"]
-        bereft = [run for run in concluded if policies.is_lost(path, run.number)]
+        without_policy = [run for run in concluded if policies.is_lost(path, run.number)]
         catalog = Catalog(path)
-        sources = find_sources(admitted, catalog, [*pending, *bereft])
+        sources = find_sources(admitted, catalog, [*pending, *without_policy])
         directory = Directory(path, manifest, held, [run.number for run in pending or admitted.programs])
         opened = Opened(directory, catalog, {r.number: sources[r.number] for r in pending if r.number in sources})
 
@@ -82,26 +82,28 @@ def opening(admitted: Admitted, warn: Warn) -> Iterator[Opened]:
         if pending or admitted.notes:
             _note_start(admitted)
         metrics = [name for program in dict.fromkeys(admitted.programs.values()) for name in program.columns]
-        directory.begin(config_table(admitted.base, manifest), metrics, _going_on(admitted, sources))
+        directory.begin(config_table(admitted.base, manifest), metrics, _furthest_steps(admitted, sources))
         with writing(path):
             catalog.tidy()
         directory.mend_policies([run.number for run in concluded])
-        if runs := [run.number for run in bereft if not _recover_policy(admitted, run, sources.get(run.number))]:
+        if runs := [
+            run.number for run in without_policy if not _recover_policy(admitted, run, sources.get(run.number))
+        ]:
             warn(f"The policy of run {_listed(runs)} is missing, and no checkpoint has it.")
         yield opened
 
 
 def mend(admitted: Admitted, warn: Warn) -> None:
-    """With nothing to train, the directory is left alone unless a file that people use is missing or changed."""
+    """Rewrites a finished directory's files, but only if `steps` changed or an output file is missing or edited."""
     runs = [run.number for run in admitted.programs]
     if admitted.is_resized or not is_whole(admitted.path, admitted.manifest, runs):
-        # It may be read-only, or in use for other runs. The results can be read all the same.
+        # The directory may be read-only, or locked by other runs. Its results can still be read.
         with suppress(InputError), opening(admitted, warn) as opened:
             opened.directory.finish()
 
 
 def share_sources(opened: Opened | None) -> dict[int, Checkpoint]:
-    """The checkpoints that the first process found, for every process. A checkpoint of many runs is sent once."""
+    """Broadcasts the checkpoints that process 0 found, by run. A checkpoint that holds many runs is sent once."""
     own = opened.sources if opened else {}
     distinct = {source.folder: source for source in own.values()}
     indexes = {folder: source.model_dump() for folder, source in distinct.items()}

@@ -26,7 +26,7 @@ def _read(directory: Path, version: Any) -> tuple[Manifest, dict[int, list[int]]
 
 
 def origin_of(run: Run) -> SavedPolicy:
-    """The policy that `start_from` names for this run."""
+    """Loads the policy that `start_from` names for this run."""
     origin = run.settings.start_from
     assert origin.dir is not None
     directory = Path(origin.dir).expanduser().resolve()
@@ -62,7 +62,7 @@ def _check_fit(saved: SavedPolicy, run: Run, program: Program) -> None:
 
 
 def check_origins(manifest: Manifest, programs: dict[Run, Program]) -> None:
-    """Records each new run's first weights. One that has begun is refused if its origin has changed since."""
+    """Records a hash of each new run's initial weights. Refuses an existing run if those weights have since changed."""
     for run, program in programs.items():
         stored, origin = manifest.runs[run.number], run.settings.start_from.dir
         is_new = stored.initial_weights is None

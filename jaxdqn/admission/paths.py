@@ -1,4 +1,4 @@
-"""The directories under `runs/` that a request with no `out` may go on in, and the name for a new one."""
+"""For a request without `out`, finds the directories under `runs/` that it may resume, and names a new one."""
 
 import contextlib
 import re
@@ -17,7 +17,7 @@ _RUNS = Path("runs")
 
 
 def _numbered(name: str, digits: str) -> dict[Path, int]:
-    """The directories `name`-`digits`, then the same with -2, -3 and so on, each with its number."""
+    """Maps the directories `name`-`digits`, `name`-`digits`-2 and so on to their numbers (1, 2, ...), in order."""
     pattern = re.compile(rf"{re.escape(name)}-{digits}(?:-([0-9]+))?")
     matches = {path: pattern.fullmatch(path.name) for path in _RUNS.glob(f"{name}-*")}
     numbers = {path: int(match[1] or 1) for path, match in matches.items() if match}
@@ -25,14 +25,14 @@ def _numbered(name: str, digits: str) -> dict[Path, int]:
 
 
 def named_after(request: Request) -> tuple[list[Path], Path]:
-    """The directories that are named after these settings, oldest first, and the next such name."""
+    """Returns the existing directories that are named after these settings, oldest first, and the next unused name."""
     digits = digest(to_table(request.base, exact=False) | {"swept": sorted(request.keys)}, request.keys)[:8]
     used = _numbered(request.name, digits)
     return list(used), _RUNS / (f"{request.name}-{digits}" + (f"-{max(used.values()) + 1}" if used else ""))
 
 
 def from_other_releases(request: Request) -> Iterator[Path]:
-    """The directories that another release began for these settings. It named them differently."""
+    """Yields the directories that another jaxdqn release created for these settings, under a different hash."""
     for path in _numbered(request.name, "[0-9a-f]{8}"):
         is_same = False
         with contextlib.suppress(InputError, LookupError):  # damaged, or not jaxdqn's

@@ -28,7 +28,7 @@ def _at(table: Any, path: str) -> Any:
 
 
 def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> StoredPoint:
-    """A key that the point leaves out takes the value that it resolved to."""
+    """Builds a `StoredPoint` with its labels. A swept key that `point` leaves out takes its resolved value."""
     whole, labels = {}, {}
     for key in keys:
         resolved = _at(values, key)
@@ -40,8 +40,8 @@ def _describe(point: Point, values: dict[str, Any], keys: list[str]) -> StoredPo
     return StoredPoint(point=whole, labels=labels, values=values)
 
 
-def _as_asked_now(base: Experiment, request: Request, point: Point) -> tuple[Experiment, list[str]]:
-    """A stored point on top of today's `base`, and the keys whose Python objects are no longer at hand."""
+def _apply_stored_point(base: Experiment, request: Request, point: Point) -> tuple[Experiment, list[str]]:
+    """Applies a stored point to `base`. Also returns the keys whose Python objects this request no longer supplies."""
     point, lost = dict(point), []
     for key, value in list(point.items()):
         if UNNAMED in json.dumps(value):
@@ -53,29 +53,29 @@ def _as_asked_now(base: Experiment, request: Request, point: Point) -> tuple[Exp
 
 
 def rebuild(base: Experiment, request: Request, stored: StoredPoint) -> tuple[Experiment, list[str]]:
-    """A stored point, resolved on top of today's `base`, and the keys whose Python objects are no longer at hand."""
-    asked, lost = _as_asked_now(base, request, _describe(stored.point, stored.values, request.keys).point)
+    """Resolves a stored point on top of `base`. Also returns the keys whose Python objects are no longer supplied."""
+    asked, lost = _apply_stored_point(base, request, _describe(stored.point, stored.values, request.keys).point)
     return resolved_with(asked, stored.kept), lost
 
 
 def _as_given(stored: StoredPoint, request: Request) -> Point:
-    """The stored point without the swept keys that it left at their defaults."""
+    """Returns the stored point without the swept keys that it left at their defaults."""
     whole = _describe(stored.point, stored.values, request.keys).point
     return {key: value for key, value in whole.items() if any(is_under(given, [key]) for given in stored.given)}
 
 
 def _upgrade(base: Experiment, request: Request, stored: StoredPoint) -> None:
-    """Brings a point that another release stored up to this one."""
+    """Updates, in place, a point that another jaxdqn release stored."""
     release = fingerprint.versions()["jaxdqn"]
     if stored.release != release:
-        asked, lost = _as_asked_now(base, request, _as_given(stored, request))
+        asked, lost = _apply_stored_point(base, request, _as_given(stored, request))
         if not (stored.release or lost):
             migrations.adopt_option_digests(stored.values["env"]["options"], to_table(asked.env)["options"])
         note_upgrade(stored, asked, release)
 
 
 def _kept_by_point(request: Request, manifest: Manifest) -> dict[str, dict[str, Any]]:
-    """The older defaults of each stored point, under each way in which a request may write that point."""
+    """Maps a stored point's hash to the older defaults that it keeps. It is hashed with and without its unset keys."""
     found = {}
     for stored in filter(lambda stored: stored.kept, manifest.settings):
         for point in (_describe(stored.point, stored.values, request.keys).point, _as_given(stored, request)):
@@ -85,9 +85,9 @@ def _kept_by_point(request: Request, manifest: Manifest) -> dict[str, dict[str, 
 
 def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> None:
     old, new = (deciding(table, ignore) for table in (stored.values, to_table(rebuilt, exact=stored.is_exact)))
-    # A key that only one side has either follows a change of kind, or came with a later release.
-    own = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
-    changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(own)
+    # A key on one side only comes from a part whose kind changed, or was added by a later release.
+    one_sided = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
+    changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(one_sided)
     if changed:
         lines = "".join(f"\n  {key}: {old.get(key)!r} there, {new.get(key)!r} now" for key in changed)
         raise Mismatch(
@@ -101,7 +101,7 @@ def stops_learning(run: Experiment, after: int) -> bool:
 
 
 def _resize(manifest: Manifest, runs: list[Experiment]) -> None:
-    """Extends the experiment, or takes back an extension that no run has completed. Results stay as they are."""
+    """Raises `steps`, or undoes an extension that no run has completed. Stored results are unchanged."""
     before, steps = manifest.settings[0].values["steps"], runs[0].steps
     if steps == before:
         return
@@ -119,13 +119,13 @@ def _resize(manifest: Manifest, runs: list[Experiment]) -> None:
 
 class _Wanted(NamedTuple):
     settings: Experiment  # resolved
-    stored: StoredPoint  # as it would be stored
+    stored: StoredPoint  # the point as the manifest would store it
 
 
 def _resolve(base: Experiment, request: Request, manifest: Manifest, ignore: list[str]) -> dict[str, _Wanted]:
-    """The requested points, by identity."""
+    """Resolves the requested points, and returns them by identity (a hash of their resolved settings)."""
     wanted: dict[str, _Wanted] = {}
-    # A point that leaves out a "~" value records it so. As a plain number, it could change other settings.
+    # A point that omits a swept "~" value stores it with the "~". A plain number could change other settings.
     relative = {key: x for key, x in following(base) if key in request.keys and is_relative(x)}
     by_point, shared = _kept_by_point(request, manifest), kept_by_all(manifest.settings)
     for point in request.points:
@@ -140,7 +140,7 @@ def _resolve(base: Experiment, request: Request, manifest: Manifest, ignore: lis
 
 
 def _recheck(base: Experiment, request: Request, stored: StoredPoint, ignore: list[str]) -> str:
-    """The identity that a stored point has under today's settings, which must be those that it was trained with."""
+    """Resolves a stored point again and returns its identity. Raises `Mismatch` if its settings have changed."""
     rebuilt, lost = rebuild(base, request, stored)
     _check_same(stored, rebuilt, [*ignore, *lost])
     return digest(stored.values if lost else to_table(rebuilt), ignore)
@@ -149,7 +149,7 @@ def _recheck(base: Experiment, request: Request, stored: StoredPoint, ignore: li
 def _check_stored(
     base: Experiment, request: Request, manifest: Manifest, wanted: dict[str, _Wanted], ignore: list[str]
 ) -> None:
-    """Resolving a point takes milliseconds, so all are rechecked only if something that they share has changed."""
+    """Checks the stored points. Each takes milliseconds, so all are checked only if a shared input has changed."""
     tables = [digest(to_table(base, only_given), ignore) for only_given in (False, True)]
     checked = digest({"tables": tables, "swept": request.keys, "runtime": fingerprint.runtime()})
     is_unchanged, manifest.checked = manifest.checked == checked, checked
@@ -157,18 +157,18 @@ def _check_stored(
     if is_unchanged:
         known = {stored.identity for stored in manifest.settings}
         new_points = {repr(new.stored.point) for identity, new in wanted.items() if identity not in known}
-        # Defaults can change in code, unseen by the request. The first point would show it, or one asked for again.
+        # A default may have changed in code. To detect that, recheck the first point and any requested again.
         first, *others = manifest.settings
-        witnesses = [first, *(stored for stored in others if new_points and repr(stored.point) in new_points)]
-        if all(w.identity in wanted or w.identity == _recheck(base, request, w, ignore) for w in witnesses):
+        spot_checks = [first, *(stored for stored in others if new_points and repr(stored.point) in new_points)]
+        if all(w.identity in wanted or w.identity == _recheck(base, request, w, ignore) for w in spot_checks):
             return
-    loosely = {
+    by_inexact_identity = {
         digest(to_table(new.settings, exact=False), ignore): new.stored for new in wanted.values() if has_inexact
     }
     for stored in manifest.settings:
         identity = digest(stored.values, ignore)
-        if not stored.is_exact and identity in loosely:
-            exact = loosely[identity]
+        if not stored.is_exact and identity in by_inexact_identity:
+            exact = by_inexact_identity[identity]
             values = exact.values | {"steps": stored.values["steps"]}
             stored.point, stored.values, stored.is_exact, identity = exact.point, values, True, exact.identity
         identity = identity if identity in wanted else _recheck(base, request, stored, ignore)
@@ -188,7 +188,7 @@ def _check_schedule(settings: Experiment) -> None:
 
 
 def _lengths_may_differ(base: Experiment, keys: list[str]) -> bool:
-    """Whether the swept `keys` decide `steps`. Such a sweep cannot be extended."""
+    """Whether `steps` depends on the swept `keys`. Such a sweep cannot be extended."""
     deciding_steps = ("env.num_envs", "tuned", "follow_width") if base.steps == AUTOMATIC else ()
     return any(is_under(key, ("steps", *deciding_steps)) or (key == "env" and deciding_steps) for key in keys)
 

@@ -1,4 +1,4 @@
-"""Which checkpoints the runs go on from. These checks need the directory's lock."""
+"""Finds the checkpoints that runs resume from. The caller must hold the directory's lock."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from jaxdqn.store.directory import peek
 
 
 def find_sources(admitted: Admitted, catalog: Catalog, runs: Sequence[Run]) -> dict[int, Checkpoint]:
-    """The newest checkpoint of each of `runs` that has one, or an InputError if a pending run cannot go on."""
+    """Returns each run's newest checkpoint, if it has one. Raises an InputError if a pending run cannot resume."""
     manifest = admitted.manifest
     if peek(admitted.path) != admitted.found:
         raise InputError(f"{admitted.path} was just changed by another process. Run the command again.")
@@ -33,6 +33,6 @@ def find_sources(admitted: Admitted, catalog: Catalog, runs: Sequence[Run]) -> d
 
 
 def furthest_step(admitted: Admitted, run: Run, source: Checkpoint | None) -> int:
-    """How far a checkpoint or a result vouches for the run. Its rows up to there stay until newer ones replace them."""
+    """Returns the last step with a checkpoint or a result. Rows up to that step stay until newer ones replace them."""
     saved = source.iteration * admitted.programs[run].loop.steps_per_iteration if source else 0
     return max(saved, admitted.manifest.runs[run.number].step or 0)

@@ -1,1 +1,1 @@
-"""The one host loop, and all that it shows."""
+"""The host's training loop, with its progress display, callbacks and checkpointing."""

@@ -1,4 +1,4 @@
-"""What a callback is given, and what its answer means."""
+"""The rows that a callback receives, and how its return value is read."""
 
 import copy
 import functools
@@ -27,7 +27,7 @@ class LoggedRow(dict[str, Any]):
 
     @property
     def group(self) -> str:
-        """What the seeds of its setting share: the `name`, or the swept values. It is empty if there are neither."""
+        """A label for the run's setting, shared by all seeds: the `name`, or else the swept values, or else empty."""
         return self._groups()[self._point]
 
     @property
@@ -48,10 +48,10 @@ Callback = Callable[[list[LoggedRow]], Any]
 
 
 def group_names(points: list[StoredPoint]) -> Groups:
-    """Each point's, worked out when first asked for."""
+    """Returns a function that gives each point's group name. The names are computed on the first call."""
     return functools.cache(lambda: setting_names([(point.values["name"], point.labels) for point in points]))
 
 
 def is_true(answer: Any) -> bool:
-    """A callback may end in any call, and `file.write`, for one, returns a count."""
+    """Whether `answer` is a boolean True. A callback may return a truthy value by accident, as `file.write` does."""
     return isinstance(answer, bool | np.bool_ | np.ndarray | jax.Array) and np.asarray(answer).tolist() is True

@@ -1,4 +1,4 @@
-"""The one host loop: advance every wave by a chunk, log its rows, and save or stop when it is time."""
+"""The host's training loop: advances every wave by a chunk, logs the rows, and saves or stops when that is due."""
 
 import dataclasses
 import itertools
@@ -29,7 +29,7 @@ from jaxdqn.store.manifest import Outcome
 
 
 class _News(NamedTuple):
-    """What each process tells the others after a chunk. All decide from the same news, so all act at the same step."""
+    """What each process sends the others after a chunk, so that all make the same decision at the same step."""
 
     chunks: list[Chunk]
     save_is_due: bool
@@ -39,7 +39,7 @@ class _News(NamedTuple):
 class Halt(NamedTuple):
     """Why training stops early."""
 
-    asked: bool = False  # by a callback
+    asked: bool = False  # a callback asked to stop
     failed: bool = False  # a callback, or a signal's handler, raised
     signal: int = 0
 
@@ -52,8 +52,8 @@ class Driver:
     display: Display
     signals: Signals
     halt: Halt = Halt()
-    error: BaseException | None = None  # what `halt.failed` stands for, in the process where it was raised
-    _results_due: float | None = None  # when the results not yet in the manifest's file should be written
+    error: BaseException | None = None  # the exception behind `halt.failed`, in the process that raised it
+    _results_due: float | None = None  # the time at which to write new results to the manifest's file
 
     def __post_init__(self) -> None:
         self._groups = group_names(self.job.manifest.settings)
@@ -76,12 +76,12 @@ class Driver:
                 self.saver.wind_up()
                 if self.job.directory:
                     self.job.directory.finish()
-        # One that came during the last save must still end the program, which may have more runs to start.
+        # A signal that arrived during the last save must still end the user's script, which may start more runs.
         self.halt = self.halt._replace(signal=max(cluster.gather(self.signals.received)))
 
     @contextmanager
     def _explaining_failures(self, placement: Placement) -> Iterator[None]:
-        """Turns XLA's error into a fallback, or else a message. Waves that share a round all have the same width."""
+        """Turns an XLA error into a fallback or a `RunError`. All waves in a round have `placement`'s width."""
         try:
             yield
         except Exception as error:
@@ -92,7 +92,7 @@ class Driver:
             if fallback and not (self.halt.asked or self.halt.failed):
                 raise fallbacks.Recoverable(fallback) from None
             advice = f" {TOO_LARGE}" if fallbacks.is_out_of_memory(message) else ""
-            if advice and not fallback:  # narrower waves did not help, as when another process holds the card
+            if advice and not fallback:  # narrower waves did not help, as when another process holds the GPU
                 self.job.manifest.fallbacks.widths.pop(placement.program.key, None)
             raise RunError(
                 f"training failed: {message}\nAny checkpoint in {self.job.path} is whole.{advice}"
@@ -111,7 +111,7 @@ class Driver:
                 waves = [wave for wave in waves if not wave.is_done]
 
     def _chunk(self, waves: list[Wave], pool: ThreadPoolExecutor, save_is_due: bool) -> bool:
-        """Returns whether every wave was saved."""
+        """Advances each wave by one chunk, then logs and saves. Returns whether a save of all waves was due."""
         before = sum(wave.step * len(wave.runs) for wave in waves)
         chunks = [waves[0].advance()] if len(waves) == 1 else list(pool.map(Wave.advance, waves))
         steps = sum(wave.step * len(wave.runs) for wave in waves) - before
@@ -121,12 +121,12 @@ class Driver:
         news = [_News(*host) for host in cluster.gather(_News(chunks, save_is_due, self.saver.status()))]
         self.saver.settle([host.saving for host in news])
         rows = []
-        for wave, *of_hosts in zip(waves, *(host.chunks for host in news), strict=True):
-            wave.set_pace(max(Chunk(*chunk).seconds for chunk in of_hosts))
-            rows += [row for chunk in of_hosts for row in Chunk(*chunk).rows]
+        for wave, *host_chunks in zip(waves, *(host.chunks for host in news), strict=True):
+            wave.set_pace(max(Chunk(*chunk).seconds for chunk in host_chunks))
+            rows += [row for chunk in host_chunks for row in Chunk(*chunk).rows]
         self.display.advance(steps, rows)
 
-        # A restored wave repeats its last row, which must not stop it again.
+        # A restored wave repeats its last row. A callback must not stop it on that row again.
         asked = self._log(rows) and steps > 0
         self._call(self.signals.pass_on)
         halts = cluster.gather(Halt(asked, self.error is not None, self.signals.received))
@@ -142,7 +142,7 @@ class Driver:
         return save_all
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls the user's code. What it raises waits until the runs are saved."""
+        """Calls the user's code. An exception is stored, to be raised after the runs are saved."""
         try:
             with user_calls.timed(), one_call():
                 return function(*arguments)
@@ -150,7 +150,7 @@ class Driver:
             self.error = self.error or error
 
     def _log(self, rows: list[Row]) -> bool:
-        """Whether a callback asks to stop."""
+        """Writes `rows` to the journal and passes them to the callbacks. Returns whether a callback asks to stop."""
         if not (self.job.directory and rows):
             return False
         rows.sort(key=lambda row: row["run"])
@@ -169,25 +169,25 @@ class Driver:
             self._conclude(wave)
 
     def _replaces(self, run: int, outcome: Outcome, scored: bool) -> bool:
-        """A finished result gives way only to a scored one from further on."""
+        """Whether to store `outcome`. Only divergence, or a score from at least as late, replaces a finished result."""
         stored = self.job.manifest.runs[run]
         return (
             not stored.scores or outcome.status == "diverged" or (scored and (outcome.step or 0) >= (stored.step or 0))
         )
 
     def _conclude(self, wave: Wave) -> None:
-        """Saves policies and results. An interruption has no time to evaluate."""
+        """Saves the wave's policies and records its results. An interrupted wave is not evaluated, to save time."""
         scored = wave.is_done or (self.halt.asked and not self.halt.signal)
         outcomes, weights = wave.outcomes(scored), wave.policies()
         outcomes = {run: own for run, own in outcomes.items() if self._replaces(run.number, own, scored)}
         for run in outcomes:
             save_policy(self.job.path, run, wave.program, weights[run])
         if scored:
-            if not wave.is_done:  # that evaluation has no row, but it competes until the runs go on
+            if not wave.is_done:  # this evaluation is not logged, but can count as the best until the runs resume
                 keep_evaluated(self.job.path, wave)
             score_best(self.job.path, self.job.manifest, wave, outcomes)
         for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):
             for number, outcome in host:
                 self.job.manifest.record(number, Outcome(**outcome))
-        # Rewriting takes longer the more runs there are, so it waits longer too. After a crash, those runs resume.
+        # Rewriting the manifest is slower with more runs, so it is delayed more. After a crash, unwritten runs resume.
         self._results_due = self._results_due or time.monotonic() + len(self.job.manifest.runs) / 1000

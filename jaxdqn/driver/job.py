@@ -17,10 +17,10 @@ from jaxdqn.store.manifest import Manifest
 class Job(NamedTuple):
     path: Path
     manifest: Manifest
-    programs: Mapping[Run, Program]  # of each run that is to be trained
+    programs: Mapping[Run, Program]  # the program of each run to train
     capacities: Mapping[Program, Capacity]
-    sources: Mapping[int, Checkpoint]  # by run, the checkpoint that it goes on from, if it has one
-    initial_weights: Callable[[Run], Weights | None]  # None for a run that draws its own
+    sources: Mapping[int, Checkpoint]  # the checkpoint to resume from, by run number, for runs that have one
+    initial_weights: Callable[[Run], Weights | None]  # gives None for a run that is initialised at random
     saving: Saving
-    directory: Directory | None  # only the first process writes the tables
-    catalog: Catalog | None  # and commits checkpoints
+    directory: Directory | None  # None except in process 0, which writes the tables
+    catalog: Catalog | None  # None except in process 0, which commits checkpoints

@@ -1,4 +1,4 @@
-"""What is saved of a run as its policy, and which of its evaluated policies are kept."""
+"""Saves the evaluated policies that `eval.keep` asks for, and scores the best of them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ from jaxdqn.store.policies import Kept, best_of
 
 
 def keep_evaluated(path: Path, wave: Wave) -> None:
-    """After each chunk, and before its rows are logged."""
+    """Saves or discards evaluated policies as `eval.keep` says. Call it after each chunk, before logging the rows."""
     keep = wave.program.settings.eval.keep
     if keep == "last":
         return
@@ -30,13 +30,13 @@ def keep_evaluated(path: Path, wave: Wave) -> None:
         with writing(path):
             if saved:
                 kept.add(wave.step, saved, scores[run])
-            else:  # the run may have ended here before, or taken another course
+            else:  # an earlier attempt may have saved a policy at this step
                 kept.discard([wave.step])
             kept.discard(earlier.keys() - _still_needed(earlier, wave))
 
 
 def _still_needed(earlier: Mapping[int, float], wave: Wave) -> set[int | None]:
-    """The best before each step that the run may go on from: this one, and those of its last two checkpoints."""
+    """Returns the steps of the best policies as of now and as of the last two checkpoints, where a run may resume."""
     ends = [wave.step, *([] if wave.is_done else wave.saved_steps[-2:])]
     return {best_of({step: score for step, score in earlier.items() if step < end}) for end in ends}
 
@@ -57,5 +57,5 @@ def score_best(path: Path, manifest: Manifest, wave: Wave, outcomes: Mapping[Run
 
 
 def _arranged_as(like: Weights, weights: Weights) -> Weights:
-    """A file has no place for the empty parts of a tree."""
+    """Gives `weights` the tree structure of `like`, since a policy file drops empty subtrees."""
     return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(weights))

@@ -19,7 +19,7 @@ _LINE_SECONDS = 10
 
 
 class _Stderr:
-    """Standard error, while anyone reads it. Ctrl-C also ends a pipe's `tee`, and the runs must still be saved."""
+    """Standard error that ignores failed writes. Ctrl-C also kills a piped `tee`, and the runs must still be saved."""
 
     def __init__(self) -> None:
         self._stream = sys.stderr
@@ -32,7 +32,7 @@ class _Stderr:
             self._stream.write(text)
             self._stream.flush()
         except (OSError, ValueError, AttributeError):  # a broken pipe, a closed file, or none at all
-            # What is left in its buffer would fail again at exit, and change the exit status.
+            # Redirect to the null device, or flushing the buffer at exit would fail and change the exit status.
             with suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
@@ -55,7 +55,7 @@ class Display:
             self.warn(message)
 
     def warn(self, message: str) -> None:
-        """Shown even when quiet."""
+        """Prints `message`, even when quiet."""
         self.console.print(printable(message))
 
     @contextmanager

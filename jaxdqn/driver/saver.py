@@ -1,4 +1,4 @@
-"""Checkpoints in the background. Each host writes its own share, and the first commits once all have succeeded."""
+"""Writes checkpoints in the background. Each host writes its share, and host 0 commits once all have succeeded."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,11 +12,11 @@ from jaxdqn.runtime import cluster
 from jaxdqn.store.checkpoints import Catalog, Checkpoint, Share, layout_of, root_of, write_share
 
 Status = dict[str, Any] | None
-"""A host's part in the save under way: None while it writes, and then its `share` or its `error`, if either."""
+"""A host's progress in the current save: None while writing, then its `share` or `error`, or {} if it has no runs."""
 
 
 class Saver:
-    """One save at a time, so that the host holds one copy of a wave. Every process must make the same calls."""
+    """Saves one wave at a time, so that the host holds only one copy. Every process must make the same calls."""
 
     def __init__(self, path: Path, catalog: Catalog | None, keep: int, warn: Callable[[str], None]) -> None:
         self._path, self._catalog, self._keep, self._warn = path, catalog, keep, warn
@@ -26,9 +26,9 @@ class Saver:
         self._writing: Future[Status] = self._thread.submit(dict)
 
     def save(self, wave: Wave) -> None:
-        """Returns once the arrays are off the device."""
+        """Starts a checkpoint of `wave`, and returns once the arrays are copied off the device."""
         self.finish()
-        arrays = wave.snapshot()  # it may run out of memory, and then no save has begun
+        arrays = wave.snapshot()  # copied first, so that running out of memory leaves no save half begun
         program, folder = wave.program, f"{self._number:06}"
         self._number += 1
         layout = layout_of(program.by_name(program.carry))
@@ -47,7 +47,7 @@ class Saver:
         return self._writing.result() if self._under_way and self._writing.done() else None
 
     def settle(self, statuses: list[Any]) -> None:
-        """Given every host's `status`, commits the save under way or gives it up, if all have ended."""
+        """Once every host's `status` shows that its write has ended, commits the checkpoint or discards it."""
         if self._under_way is None or None in statuses:
             return
         checkpoint, self._under_way = self._under_way, None
@@ -69,7 +69,7 @@ class Saver:
             self.settle(cluster.gather(self._writing.result()))
 
     def wind_up(self) -> None:
-        """After a failure, several hosts are out of step and cannot commit. Each only lets its writing end."""
+        """Waits for the write to end. Commits only in a single process, since a failure leaves hosts out of step."""
         if jax.process_count() == 1:
             self.finish()
         wait([self._writing])

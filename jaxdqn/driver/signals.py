@@ -1,4 +1,4 @@
-"""Signals, held back until the end of a chunk, when the runs can be saved."""
+"""Defers signals until the end of a chunk, when the runs can be saved."""
 
 import signal
 import threading
@@ -8,13 +8,13 @@ from typing import Any
 
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 _OTHERS = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, name)]
-"""What a closing terminal and the schedulers send. One that is ignored, as under `nohup`, stays ignored."""
+"""Signals from a closing terminal or a job scheduler. An ignored signal, as under `nohup`, stays ignored."""
 
 
 class Signals:
     def __init__(self) -> None:
-        self.received = 0  # the last one that asks to stop
-        self._handlers: dict[int, Any] = {}  # as they were
+        self.received = 0  # the last signal that asked to stop, or 0
+        self._handlers: dict[int, Any] = {}  # the handlers from before `held`, by signal
         self._to_pass_on: list[int] = []
 
     def _hold(self, number: int, _: Any) -> None:

@@ -1,7 +1,7 @@
 """A callback that mirrors metrics.csv to TensorBoard.
 
-tensorboardX's own writer holds two threads and three descriptors for each run, which a wave of a thousand cannot have.
-So its events are appended here, and no file stays open between calls.
+tensorboardX's writer holds two threads and three file descriptors per run, too many for a wave of a thousand runs.
+So this module appends the events itself, and keeps no file open between calls.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ def _metrics(row: Row) -> dict[str, Any]:
 
 
 def _record(**fields: Any) -> bytes:
-    """An event as a TFRecord: its length and its bytes, each followed by a checksum."""
+    """Encodes an event as a TFRecord: its length and its bytes, each followed by a checksum."""
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
@@ -51,7 +51,7 @@ class _EventFile:
             yield _record(step=step, session_log=SessionLog(status=SessionLog.START))
         if self.last_step is None and isinstance(row, LoggedRow):
             plain = {key: x if isinstance(x, int | float) else str(x) for key, x in row.settings.items()}
-            # Only the start of a session. TensorBoard then finds the settings and metrics of all the runs by itself.
+            # Only the session-start summary is needed. TensorBoard infers the settings and metrics from the runs.
             _, start, _ = hparams(plain, {})
             yield _record(summary=start)
         yield _record(step=step, summary={"value": [scalar(name, x).value[0] for name, x in _metrics(row).items()]})
@@ -74,7 +74,7 @@ class TensorBoard:
         self._files: dict[int, _EventFile] = {}
 
     def _new_file(self, row: Row) -> _EventFile:
-        """A callback of the user's may pass on rows that it has made itself, which have no group."""
+        """Chooses a run's event file. A row that a user's callback built is a plain dictionary, and has no group."""
         group = row.group if isinstance(row, LoggedRow) else ""
         group = re.sub(r"[^\w=.,+() -]+", "_", group).encode()[:200].decode(errors="ignore").strip(". ")
         folder = self._directory / group / f"run-{row['run']}"

@@ -14,7 +14,7 @@ from jaxdqn.runtime.program import Program
 
 
 def _cohorts(job: Job) -> list[plan.Cohort]:
-    """Groups the runs that have one program and are at one iteration. A program's cohorts come together."""
+    """Groups runs by program and iteration. The cohorts of one program are adjacent in the list."""
     found: dict[Program, dict[int | None, list[Run]]] = {}
     for run, program in job.programs.items():
         iteration = job.sources[run.number].iteration if run.number in job.sources else None
@@ -33,7 +33,7 @@ def _steps_left(job: Job) -> int:
 
 
 def train(job: Job, callbacks: Sequence[Callback], display: Display, signals: Signals) -> int:
-    """Returns the signal that stopped training, or 0. What a callback raised is raised once the runs are saved."""
+    """Returns the signal that stopped training, or 0. A callback's exception is raised after the runs are saved."""
     driver = Driver(job, Saver(job.path, job.catalog, job.saving.keep, display.warn), callbacks, display, signals)
     with display.training(_steps_left(job)):
         driver.train(plan.make_rounds(_cohorts(job)))

@@ -1,4 +1,4 @@
-"""Runs that advance in step, chunk by chunk, and the rows that they yield."""
+"""A wave: runs that advance together, chunk by chunk, and the rows of metrics that they produce."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,16 +26,16 @@ from jaxdqn.training.loop import column, is_per_episode
 from jaxdqn.xla import loops
 
 CHUNK_SECONDS = 0.5
-"""How long the host leaves the device alone, and so how soon a signal is answered."""
+"""The target duration of a chunk, which is also how long a signal may wait to be handled."""
 
 
 class Chunk(NamedTuple):
-    rows: list[Row]  # of this process's runs
-    seconds: float  # that an iteration took
+    rows: list[Row]  # the rows of this process's runs
+    seconds: float  # the mean time per iteration
 
 
-def _short(value: Any) -> float:
-    """The shortest decimal that is the same float32."""
+def _short_float(value: Any) -> float:
+    """Rounds `value` to the shortest decimal that gives the same float32."""
     return float(str(np.float32(value)))
 
 
@@ -46,17 +46,17 @@ def _of_run(stacked: PyTree, slot: int) -> PyTree:
 def _scores(episodes: Episodes, is_finite: bool, count_varies: bool) -> Row:
     returns, lengths, cut = (x[episodes.lengths != UNPLAYED] for x in episodes)
     return {
-        "eval_return": _short(returns.mean(dtype=float)) if is_finite else float("nan"),
-        "eval_length": _short(lengths.mean()),
+        "eval_return": _short_float(returns.mean(dtype=float)) if is_finite else float("nan"),
+        "eval_length": _short_float(lengths.mean()),
         "eval_cut": int(cut.sum()),
     } | ({"eval_episodes": len(returns)} if count_varies else {})
 
 
 class Wave:
-    """Every process keeps the wave's clock. Each executes its `own` runs, and may have none."""
+    """Every process tracks the wave's iteration, but executes only the runs in `self.own`, which may be empty."""
 
     def __init__(self, placement: Placement, compiled: Compiled | None, row_by_row: bool) -> None:
-        """If `row_by_row`, no chunk goes past a row."""
+        """If `row_by_row`, a chunk ends at the next logged row at the latest."""
         self.program, self.runs, self.loop = placement.program, placement.runs, placement.program.loop
         self.own = [run for runs in placement.here().values() for run in runs]
         settings_of = {id(run.settings): run.settings for run in self.own}
@@ -69,16 +69,16 @@ class Wave:
         self._logging, self._evaluating = Cadence((log_period, eval_period), size), Cadence((eval_period,), size)
 
         self.iteration = self.loop.first_iteration
-        self.saved_steps: list[int] = []  # of its checkpoints
-        self.has_stood_still = False  # in the last chunk, as it does once restored
+        self.saved_steps: list[int] = []  # the steps at which the wave was checkpointed
+        self.has_stood_still = False  # whether the last chunk was empty, as the first after a restore is
         self._pace = 1.0  # the iterations that fit in a chunk
         self._just_restored = False
-        self._live: list[Live] = []  # each run's environments, where they are outside the loop
+        self._live: list[Live] = []  # each run's environments, if they run outside the compiled loop
         self._finite: Sequence[bool] = []
-        self._scores: list[Row] | None = None  # of this iteration, once evaluated
+        self._scores: list[Row] | None = None  # each run's evaluation at this iteration, once computed
 
     def begin(self, job: Job) -> None:
-        """Starts the runs, or restores them. All or none have a checkpoint, at one iteration."""
+        """Starts the runs, or restores them. Either all have a checkpoint at the same iteration, or none has."""
         if source := job.sources.get(self.runs[0].number):
             self.iteration, self._just_restored = source.iteration, True
             self.saved_steps.append(self.step)
@@ -95,7 +95,7 @@ class Wave:
             self._executor.start([run.seed for run in self.own], weights)
         if self.program.source.is_outside:
             self._live = list(map(self.program.source.live, self._executor.fetch(self.program.env_state)))
-        self._executor.compiled["advance"], self._executor.compiled["evaluate"]  # no compiling is timed as training
+        self._executor.compiled["advance"], self._executor.compiled["evaluate"]  # waits, so compiling is not timed
 
     def close(self) -> None:
         while self._live:
@@ -113,12 +113,12 @@ class Wave:
         return self.iteration == self.loop.iterations and not self._just_restored
 
     def _next_spans(self) -> list[Span]:
-        """A restored wave's first chunk is empty: it only repeats the row, if any, of its checkpoint's step."""
+        """Plans the next chunk. After a restore it is empty, and only repeats the checkpoint's row, if any."""
         start = self.iteration
         if self._just_restored:
             return [Span(start, start, False)]
         paced = start + max(1, int(self._pace))
-        whole_blocks = paced - paced % loops.BLOCK  # a block that is cut in two is begun twice
+        whole_blocks = paced - paced % loops.BLOCK  # splitting a block would draw its random numbers twice
         ends = [self._evaluating.after(start), self.loop.iterations, whole_blocks if whole_blocks > start else paced]
         if start < self.loop.warmup:
             ends.append(self.loop.warmup)
@@ -149,13 +149,13 @@ class Wave:
         return Chunk(rows, seconds)
 
     def set_pace(self, seconds: float) -> None:
-        """Fits the next chunk to the time that an iteration took. It changes nothing that is learned or logged."""
+        """Sizes the next chunk from the `seconds` per iteration. This affects nothing that is learned or logged."""
         # Iterations of the warm-up say nothing of how long learning takes.
         first = self.iteration == self.loop.warmup
         self._pace = 1.0 if first else min(CHUNK_SECONDS / max(seconds, 1e-9), 64 * max(self._pace, 1))
 
     def _rows(self, iteration: int, sums: np.ndarray, gauges: np.ndarray) -> Iterator[Row]:
-        """Of each run, from its `sums` [runs, tallied] and `gauges` [runs, gauges]."""
+        """Yields each run's row of metrics, from `sums` [runs, tallied] and `gauges` [runs, gauges]."""
         program, size = self.program, self.loop.steps_per_iteration
         clock = {"step": iteration * size, "updates": self._updates_by(iteration)}
         since = self._logging.before(iteration) * size
@@ -164,11 +164,11 @@ class Wave:
             row: Row = {"run": run.number, **clock}
             for name in [*program.played, *program.learned]:
                 count = totals["episodes" if is_per_episode(name) else LEARNS if name in program.learned else COLLECTS]
-                row[column(name)] = _short(totals[name] / count) if count else None
+                row[column(name)] = _short_float(totals[name] / count) if count else None
             row["episodes"] = round(totals["episodes"])
-            row |= zip(program.gauges, map(_short, gauges[slot]), strict=True)
+            row |= zip(program.gauges, map(_short_float, gauges[slot]), strict=True)
             if self._live:
-                row |= {f"env/{name}": _short(mean) for name, mean in self._live[slot].take_metrics().items()}
+                row |= {f"env/{name}": _short_float(mean) for name, mean in self._live[slot].take_metrics().items()}
             yield row | {SINCE: since}
 
     def _evaluate(self) -> list[Row]:
@@ -176,17 +176,17 @@ class Wave:
             played, measures = self._executor.evaluate(self.iteration)
             self._scores = [
                 _scores(_of_run(played, slot), finite, bool(self.loop.rounds.budget))
-                | {name: _short(x[slot]) for name, x in measures.items()}
+                | {name: _short_float(x[slot]) for name, x in measures.items()}
                 for slot, finite in enumerate(self._finite)
             ]
         return self._scores or []
 
     def evaluated(self) -> dict[Run, float]:
-        """The returns of this process's runs, if the last chunk ended with an evaluation."""
+        """Maps this process's runs to their evaluation returns, if the last chunk ended with an evaluation."""
         return {run: row["eval_return"] for run, row in zip(self.own, self._scores or [], strict=False)}
 
     def retried(self, policies: Mapping[Run, Weights]) -> dict[Run, float]:
-        """The returns of earlier policies of some of this process's runs, on fresh episodes."""
+        """Evaluates earlier `policies` of some of this process's runs on fresh episodes, and gives their returns."""
         if not (policies and self._executor):
             return {}
         filler = next(iter(policies.values()))
@@ -195,7 +195,7 @@ class Wave:
         return {run: scores[run]["eval_return"] for run in policies}
 
     def outcomes(self, scored: bool) -> dict[Run, Outcome]:
-        """Of this process's runs, as they stand."""
+        """Returns the current outcome of each of this process's runs, with an evaluation if `scored`."""
         updates = self._updates_by(self.iteration)
         outcomes = {run: Outcome(status="stopped", step=self.step, updates=updates) for run in self.own}
         for outcome, scores in zip(outcomes.values(), self._evaluate() if scored else [], strict=scored):
@@ -211,5 +211,5 @@ class Wave:
         return {run: _of_run(stacked, slot) for slot, run in enumerate(self.own)}
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        """A copy of this process's runs, as a checkpoint holds them."""
+        """Returns a host copy of this process's runs, as the named arrays [runs, ...] of a checkpoint."""
         return self._executor.fetch(self.program.by_name) if self._executor else {}

@@ -1,4 +1,4 @@
-"""Reading a config file or a preset."""
+"""Reads a config file or a preset."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _TOO_DEEP = f"its tables or lists are nested more than {MAX_DEPTH} deep"
 
 
 def _stray_character(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Names a character that a web page or a word processor put where the parser stopped."""
+    """Returns a hint that names a non-ASCII character, probably pasted in, where the parser stopped, or ""."""
     place = re.search(r"line (\d+), column (\d+)", str(error))
     if not place:
         return ""
@@ -49,7 +49,7 @@ def _parse(path: Path) -> dict[str, Any]:
 
 
 def read_config(config: str | os.PathLike[str]) -> tuple[str, dict[str, Any]]:
-    """The name and the contents of a TOML file or a preset."""
+    """Returns the name and the contents of a TOML file or a preset."""
     path = Path(config).expanduser()
     if not path.is_file():
         if str(config) not in presets():

@@ -1,4 +1,4 @@
-"""`Experiment`: a `Trainer`, and the settings of the program around it."""
+"""`Experiment`: a `Trainer` plus the settings for logging, checkpoints, initial weights and memory."""
 
 import functools
 import os
@@ -21,16 +21,16 @@ class Saving(Part):
     seconds: Annotated[float, Field(ge=0), STATIC] = 300.0
     """The time between checkpoints."""
     keep: Count = 2
-    """How many to keep of each run."""
+    """How many checkpoints to keep for each run."""
     final: bool = True
-    """Save one when a run finishes, for extending it or for `load_checkpoint`. Policies are saved either way."""
+    """Checkpoint a finished run, for extending it or for `load_checkpoint`. Policies are saved either way."""
 
 
 class StartFrom(Part):
     dir: Annotated[str | None, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)] = None
     """Start from the weights of a policy in this run directory."""
     run: Annotated[int, Field(ge=0)] | None = None
-    """Which of its runs. By default its only one, or the only one with the same seed."""
+    """The run in `start_from.dir` to start from. By default the only run, or the only run with the same seed."""
 
 
 class Experiment(Trainer):
@@ -40,12 +40,12 @@ class Experiment(Trainer):
     checkpoint: Saving = Saving()
     start_from: StartFrom = StartFrom()
     memory_gb: Annotated[float | None, Field(gt=0), STATIC] = None
-    """The memory that each device may use. By default, what it has."""
+    """The memory that each device may use, in GB. By default, what the device has."""
 
 
 @functools.cache
 def experiment_class(trainer: type[Trainer]) -> type[Experiment]:
-    """`Experiment`, with the settings and methods that a subclass of `Trainer` adds. The key `trainer` names it."""
+    """Returns `Experiment` plus the settings and methods of a `Trainer` subclass, which the key `trainer` names."""
     subclasses = [cls for cls in trainer.__mro__ if cls not in Experiment.__mro__]
     overridden = {name for cls in subclasses for name in vars(cls) if name[:2] != "__" and hasattr(Trainer, name)}
     if not (overridden | fields(trainer).keys()) - {"kind", *fields(Experiment)}:
@@ -54,7 +54,7 @@ def experiment_class(trainer: type[Trainer]) -> type[Experiment]:
     namespace = {
         "__module__": trainer.__module__,
         "__qualname__": trainer.__qualname__,
-        "__init__": Trainer.__init__,  # the subclass's own has already run, and may take other arguments
+        "__init__": Trainer.__init__,  # the subclass's `__init__` has already run, and may take other arguments
         "__annotations__": {"trainer": Literal[name]},
         "trainer": name,
     }

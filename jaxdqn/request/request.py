@@ -1,4 +1,4 @@
-"""One `Request`, from a config or a `Trainer` and the arguments given with it."""
+"""Builds a `Request` from a config or a `Trainer`, and the arguments given with it."""
 
 import dataclasses
 import functools
@@ -66,7 +66,7 @@ def experiment_of(table: Mapping[str, Any]) -> Experiment:
 
 
 def _table_of(trainer: Trainer) -> dict[str, Any]:
-    """The settings that were set, or whose default a subclass has changed."""
+    """Returns the settings that the user set, or whose default a subclass has changed."""
     own = {key: x for key, x in vars(trainer).items() if x is not getattr(Trainer, key, ...)}
     return own | trainer.given() | {"trainer": type(trainer)}
 
@@ -77,7 +77,7 @@ def make_request(
     seeds: int | Iterable[int] | None = None,
     sweep: Sweep | None = None,
 ) -> Request:
-    """Arguments win over the file. A grid adds to the file's grid, and an override takes its key out of it."""
+    """Arguments win over the file. A grid extends the file's grid, and an override removes its key from it."""
     if isinstance(config, Trainer):
         name, table = "", dict[str, Any]()
     elif isinstance(config, str | os.PathLike):

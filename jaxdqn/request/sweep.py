@@ -18,7 +18,7 @@ Sweep = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> Point:
-    """Undoes TOML's nesting of `a.b = x`. A key that already has a dot keeps a table as its value."""
+    """Flattens nested tables to dotted keys. A key that already has a dot keeps a table as its value."""
     flat = {}
     for name, value in table.items():
         if isinstance(value, Mapping) and "." not in name:
@@ -49,7 +49,7 @@ def _points(sweep: Any) -> list[Point]:
 
 
 def expand(from_file: Any, given: Sweep | None, overridden: Collection[str]) -> list[Point]:
-    """Every point of `given`, crossed with what the file sweeps over other keys. A given list replaces the file's."""
+    """Crosses the points of `given` with the file's sweep over other keys. A `given` list replaces the file's sweep."""
     inner = _points({} if given is None else given)
     swept = {key for point in inner for key in point}
     within = {key for point in inner for key in flatten(point)}
@@ -64,7 +64,7 @@ def expand(from_file: Any, given: Sweep | None, overridden: Collection[str]) -> 
 
 
 def point_table(point: Point) -> dict[str, Any]:
-    """`point` as plain data, in which an environment's options keep their types."""
+    """Returns `point` as plain data, in which an environment's options keep their types."""
 
     def stored(key: str, value: Any) -> Any:
         if key.startswith("env.options."):
@@ -77,6 +77,6 @@ def point_table(point: Point) -> dict[str, Any]:
 
 
 def to_sweep(points: list[Point]) -> Any:
-    """The `sweep` entry of a config that expands to `points`: a grid if they form one."""
+    """Returns the config's `sweep` entry that expands to `points`: a grid if they form one, and otherwise a list."""
     axes = {key: list({repr(p.get(key)): p.get(key) for p in points}.values()) for key in points[0]}
     return axes if math.prod(map(len, axes.values())) == len(points) and _grid(axes) == points else points

@@ -1,1 +1,1 @@
-"""Traces a run, places it on devices, compiles it and calls it."""
+"""Traces a run's program, places runs on devices, and compiles and calls the program."""

@@ -1,4 +1,4 @@
-"""JAX's compilation cache: switched on, kept within a size, and rid of damaged entries."""
+"""Turns on JAX's compilation cache, limits its size, and deletes its damaged entries."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ _read_entry = compilation_cache.get_executable_and_time
 
 
 def _read_or_discard(key: str, *arguments: Any, **options: Any) -> Any:
-    """JAX never overwrites an entry, so one that a kill or a full disk cut short would be compiled anew for ever."""
+    """Reads a cache entry, or deletes a damaged one. JAX never overwrites entries, and would recompile every time."""
     try:
         return _read_entry(key, *arguments, **options)
     except Exception:
@@ -25,7 +25,7 @@ def _read_or_discard(key: str, *arguments: Any, **options: Any) -> Any:
 
 
 def _trim(folder: str) -> None:
-    """Drops the entries used longest ago. JAX's own limit needs a lock, which a killed job can leave held."""
+    """Deletes the least recently used entries. JAX's size limit needs a lock, which a killed job can leave held."""
     with contextlib.suppress(OSError):  # no cache yet, or another process is trimming it
         entries = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith(_SUFFIX)]
         room = MAX_BYTES
@@ -36,7 +36,7 @@ def _trim(folder: str) -> None:
 
 
 def configure() -> None:
-    """A directory that the user chose is used, and its size is left to them."""
+    """Turns on the cache. If the user chose a cache directory, it is used and never trimmed."""
     ours = platformdirs.user_cache_dir("jaxdqn")
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", ours)
@@ -44,7 +44,7 @@ def configure() -> None:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if jax.config.values["jax_compilation_cache_dir"] == ours:
         _trim(ours)
-    # XLA reads its autotuning cache even when deterministic, so one run that was not would change later runs' kernels.
+    # XLA reads its autotuning cache even in deterministic mode, so a nondeterministic run could change later kernels.
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     compilation_cache.get_executable_and_time = _read_or_discard  # type: ignore[assignment]

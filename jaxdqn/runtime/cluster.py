@@ -1,4 +1,4 @@
-"""Several processes as one experiment, through `jax.distributed`. With one process all of this is trivial."""
+"""Runs one experiment on several processes, through `jax.distributed`. A single process exchanges no messages."""
 
 import dataclasses
 import ipaddress
@@ -24,25 +24,25 @@ _mailbox = Mailbox()
 _watchdog = Watchdog(farewell=lambda: _mailbox.post({"is_stuck": True}))
 
 
-class _Shared(Exception):
+class _KnownToAll(Exception):
     """Marks an error that every process already knows of."""
 
 
-class _HostFailed(_Shared, RunError):
+class _HostFailed(_KnownToAll, RunError):
     pass
 
 
-class _HostRefused(_Shared, InputError):
+class _HostRefused(_KnownToAll, InputError):
     pass
 
 
-class _HostFallsBack(_Shared, Recoverable):
+class _HostFallsBack(_KnownToAll, Recoverable):
     pass
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """Where the processes meet. What is left as None comes from the launcher."""
+    """How to join the cluster. A field left as None is taken from the launcher (Slurm or Open MPI)."""
 
     coordinator: str | None = None
     num_processes: int | None = None
@@ -58,7 +58,7 @@ def _loopback(address: str) -> str | None:
 
 
 def _keep_collectives_on(host: str) -> None:
-    """JAX would bind the CPU collectives to whatever the machine's name resolves to."""
+    """Binds the CPU collectives to `host`. JAX would bind them to whatever the machine's name resolves to."""
 
     def client() -> Any:
         from jax._src.lib import _jax
@@ -94,7 +94,7 @@ def join(launch: Launch) -> None:
     if local and address:
         address = address.replace("localhost", local)
         _keep_collectives_on(local)
-    sharing = launchers.processes_here() if launcher == "ompi" else 1  # Slurm gives each task cores of its own
+    sharing = launchers.processes_here() if launcher == "ompi" else 1  # Slurm gives each task separate cores
     devices.configure((count or 1) if local else sharing)
     jax.config.update("jax_enable_preemption_service", False)  # the training loop handles SIGTERM itself
     jax.distributed.initialize(
@@ -123,7 +123,7 @@ def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _values(messages: list[dict[str, Any]]) -> list[Any]:
-    """Each host's value, or else the same exception on every host. A failure outweighs a fallback."""
+    """Returns each host's value, or raises the same exception on every host. Failures come before fallbacks."""
     for host, message in enumerate(messages):
         if "refusal" in message:
             raise _HostRefused(message["refusal"])
@@ -138,7 +138,7 @@ def _values(messages: list[dict[str, Any]]) -> list[Any]:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every process's `value`, which must be plain data. Every process must call this, or have failed."""
+    """Returns every process's `value`, which must be JSON data. Every process must call this, unless it has failed."""
     return [value] if jax.process_count() == 1 else _values(_exchange({"value": value}))
 
 
@@ -148,17 +148,17 @@ def from_leader(value: Any) -> Any:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """Whatever one process raises in this block reaches the others in their next `gather`, so none is left waiting."""
+    """Passes an exception raised in this block to the other processes at their next `gather`, so that none hangs."""
     if jax.process_count() == 1:
         yield
         return
     with _watchdog.watching():
         try:
             yield
-        except _Shared:
+        except _KnownToAll:
             raise
         except Recoverable as error:
-            _values(_exchange({"fallback": error.fallback}))  # raises the one that all hosts take
+            _values(_exchange({"fallback": error.fallback}))  # raises the same fallback on every host
         except BaseException as error:
             failure = {"failure": f"{type(error).__name__}: {error}"}
             with suppress(_HostFailed):

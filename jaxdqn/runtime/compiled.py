@@ -1,4 +1,4 @@
-"""A program compiled for a stack of runs. They are sharded over devices of one host, which never communicate."""
+"""Compiles a program for a stack of runs, sharded over one host's devices. The devices never communicate."""
 
 import collections
 import functools
@@ -27,13 +27,13 @@ _RUNS, _SHARED = PartitionSpec("runs"), PartitionSpec()
 
 class _Signature(NamedTuple):
     function: Callable[..., Any]
-    own: tuple[Any, ...]  # the arguments that each run has, after its hyperparameters
-    shared: tuple[Any, ...] = ()  # those that all have in common
-    donates: bool = False  # the first of `own`
+    own: tuple[Any, ...]  # the per-run arguments, which follow the hyperparameters
+    shared: tuple[Any, ...] = ()  # the arguments that are the same for all runs
+    donates: bool = False  # whether the buffers of `own[0]` are donated
 
 
 def most_spans(platform: str) -> int:
-    """In one call. A CPU has a call for each run, which can cost more than the iterations between two rows."""
+    """Returns the most spans that one call may cover. A CPU makes one call per run, which can cost more than a span."""
     return 32 if platform == "cpu" else 1
 
 
@@ -45,7 +45,7 @@ def start_compiling(traced: Any, options: dict[str, Any]) -> Future:
 
 
 class Compiled:
-    """`width` runs on each of `devices`. Every per-run array has a leading axis of `slots`."""
+    """A program compiled for `width` runs on each of `devices`. Every per-run array has a leading axis of `slots`."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Compiled:
         self._functions: dict[Name, Future] = {}
 
     def place(self, runs: Sequence[PyTree]) -> PyTree:
-        """One tree of host arrays for each run, stacked and sharded. Spare slots repeat the last run."""
+        """Stacks one tree of host arrays per run into sharded [slots, ...] arrays. Spare slots repeat the last run."""
 
         def stack(*arrays: np.ndarray) -> np.ndarray:
             return np.stack([*arrays, *arrays[-1:] * (self.slots - len(arrays))])
@@ -84,14 +84,14 @@ class Compiled:
         }[name]
 
     def trace(self, name: Name) -> Any:
-        """One of the program's functions, traced over all slots."""
+        """Traces the program's function `name`, vectorised and sharded over all slots."""
         signature, width = self._signature(name), self.width
         own = (self.program.hyper, *signature.own)
         function = without_sorts(signature.function) if self.platform == "gpu" else signature.function
 
         def on_device(*arguments: Any) -> Any:
-            def one(*of_run: Any) -> Any:
-                return function(*of_run, *arguments[len(own) :])
+            def one(*run_arguments: Any) -> Any:
+                return function(*run_arguments, *arguments[len(own) :])
 
             stacked = arguments[: len(own)]
             if width > 1:
@@ -119,9 +119,9 @@ class Compiled:
 
 
 class Executables:
-    """Compiles what this host needs for each wave, and lets go of a program when its last wave has taken it.
+    """Compiles what this host needs for each wave, and drops a program's executables once its last wave has them.
 
-    Each holds about 50 MB and 900 memory maps, and a process may have 65,530 maps.
+    A compiled program holds about 50 MB and 900 memory maps, and a process is limited to 65,530 maps.
     """
 
     _made = itertools.count(1)
@@ -132,14 +132,14 @@ class Executables:
         self._compiled: dict[Program, dict[Any, Compiled]] = {}
 
     def take(self, placement: Placement) -> Compiled | None:
-        """None if the wave has no run on this host."""
+        """Returns the compiled program for a wave, or None if the wave has no run on this host."""
         program, devices = placement.program, tuple(placement.here())
         layout = devices, placement.width
         if placement.in_turn:
-            layout = (jax.local_devices()[0],), 1  # one executable for every core: see `executor`
+            layout = (jax.local_devices()[0],), 1  # all cores share one executable: see `executor`
         made = self._compiled.setdefault(program, {})
         if devices and layout not in made:
-            # JAX's objects refer to each other, so only the collector frees them. It takes 0.2 s.
+            # JAX's objects form reference cycles, so only the garbage collector frees them. A pass takes 0.2 s.
             if next(self._made) % 4 == 0:
                 gc.collect()
             made[layout] = Compiled(program, *layout, cuda_graphs=self._cuda_graphs)

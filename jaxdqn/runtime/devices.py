@@ -1,4 +1,4 @@
-"""Starting JAX with every core, and the options that XLA compiles with."""
+"""Starts JAX with one CPU device per core, and holds XLA's compiler options."""
 
 import os
 import platform
@@ -15,13 +15,13 @@ from jaxdqn.xla.gpu_support import how_to_get_cuda
 Device = Any
 
 CPU_OPTIONS = {
-    # The library's reductions sum in an order that depends on the number of threads; its products do not.
+    # Use the YNN library for matrix products only: its reductions sum in an order that depends on the thread count.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # Spares copies of weights and activations.
+    # Avoids copies of weights and activations.
     "xla_cpu_copy_insertion_use_region_analysis": True,
     # The loop runs as fast as at the default level, and compiles in two thirds of the time.
     "xla_backend_optimization_level": 1,
-    # It cuts every sum of more than 32 terms, such as LayerNorm's, into two kernels.
+    # This pass splits every sum of more than 32 terms, such as LayerNorm's, into two kernels.
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
 }
 
@@ -29,26 +29,27 @@ GPU_OPTIONS = {
     "xla_gpu_deterministic_ops": True,
     # Hosts compile different programs at different times, so none may wait for another's share of the autotuning.
     "xla_gpu_shard_autotuning": False,
-    # Determinism leaves Triton's products untuned, whereas cuBLAS picks its kernels by shape.
+    # In deterministic mode Triton's matrix products are not tuned, whereas cuBLAS picks its kernels by shape.
     "xla_gpu_enable_triton_gemm": False,
-    # `loops.in_blocks` has a branch round each iteration. These keep it inside a CUDA graph, and replay uncopied.
+    # `loops.in_blocks` wraps each iteration in a conditional. These two options keep the conditional inside a
+    # CUDA graph, and avoid copying the replay buffer.
     "xla_gpu_graph_min_graph_size": 2,
     "xla_gpu_copy_insertion_use_region_analysis": True,
-    # The first pass counts replay twice, and would then recompute values to save memory that is not in use.
-    # The second turns a slice of the keys drawn ahead into a copy, whose graph is updated before every launch.
+    # The first pass counts the replay buffer twice, and so recomputes values to save memory that is not in use.
+    # The second turns a slice of the pre-drawn keys into a copy, which forces a graph update before every launch.
     "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
 }
-"""Any that `XLA_FLAGS` names is left to it."""
+"""`XLA_FLAGS` overrides any of these options that it names."""
 
 
 def cores() -> int:
-    """The cores that this process may really use, given its affinity and its container's quota."""
+    """Returns how many cores this process may use, given its affinity and its container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([count, *limits.core_limits()])
 
 
 def configure(processes_here: int = 1) -> None:
-    """Asks for one CPU device a core, unless JAX has started, and a compilation cache. The user's settings win."""
+    """Sets up the compilation cache and, unless JAX has started, one CPU device per core. The user's settings win."""
     chosen = jax.config.values["jax_num_cpu_devices"] >= 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not backends_are_initialized() and not chosen:
         jax.config.update("jax_num_cpu_devices", min(cores(), max(1, (os.cpu_count() or 1) // processes_here)))
@@ -57,7 +58,7 @@ def configure(processes_here: int = 1) -> None:
 
 
 def compiler_options(platform_name: str | None = None, cuda_graphs: bool = True) -> dict[str, Any]:
-    """What `run` compiles with, for `jax.jit(..., compiler_options=...)`. On a GPU they make results repeat exactly."""
+    """Returns the options `run` passes to `jax.jit(..., compiler_options=...)`. They make GPU results reproducible."""
     flags = os.environ.get("XLA_FLAGS", "")
     for_gpu = {name: value for name, value in GPU_OPTIONS.items() if name not in flags}
     options = {"cpu": CPU_OPTIONS, "gpu": for_gpu}.get(platform_name or jax.default_backend(), {})

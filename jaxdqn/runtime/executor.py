@@ -1,8 +1,8 @@
-"""Runs of one program at work on this host's devices.
+"""Executes the runs of one program on this host's devices.
 
-They are cut into stacks of the size that the program was compiled for, which take turns on a thread for each core.
-On an accelerator there is one stack, under `vmap`. On a CPU every run is a stack, and all share one executable:
-XLA optimises a batched or partitioned program differently, which would make a run's last bits depend on its sweep.
+The runs are split into stacks of the size that the program was compiled for. One thread per core executes the stacks.
+An accelerator has a single stack, under `vmap`. On a CPU each run is a stack, and all share one executable, because
+XLA optimises a batched or partitioned program differently, which would make a run's rounding depend on its sweep.
 """
 
 import dataclasses
@@ -28,12 +28,12 @@ class _Stack:
 
 
 class Executor:
-    """Arguments have an entry for each run. Results are NumPy arrays with the runs on their leading axis."""
+    """Holds the runs' carries. Methods take sequences with one entry per run, and return NumPy arrays [runs, ...]."""
 
     def __init__(self, compiled: Compiled, hyper: Sequence[Arrays], threads: int = 1) -> None:
         self.compiled, self._count = compiled, len(hyper)
         cuts = [slice(first, first + compiled.slots) for first in range(0, len(hyper), compiled.slots)]
-        placed: dict[Any, Arrays] = {}  # a setting's seeds share theirs
+        placed: dict[Any, Arrays] = {}  # the seeds of a point share one device copy of its hyperparameters
         self._stacks = []
         for runs in cuts:
             key = tuple(map(id, hyper[runs]))
@@ -41,19 +41,19 @@ class Executor:
             self._stacks.append(_Stack(runs, placed[key]))
         self._threads = ThreadPoolExecutor(threads)
 
-    def _each(self, work: Callable[[_Stack], Any]) -> list[Any]:
+    def _map_stacks(self, work: Callable[[_Stack], Any]) -> list[Any]:
         def finish(stack: _Stack) -> Any:
             return jax.block_until_ready(work(stack))
 
         return list((self._threads.map if len(self._stacks) > 1 else map)(finish, self._stacks))
 
-    def _hold(self, make: Callable[[_Stack], RunState]) -> None:
-        for stack, carry in zip(self._stacks, self._each(make), strict=True):
+    def _set_carries(self, make: Callable[[_Stack], RunState]) -> None:
+        for stack, carry in zip(self._stacks, self._map_stacks(make), strict=True):
             stack.carry = carry
 
     def _to_host(self, trees: Sequence[PyTree]) -> PyTree:
         def copy(*arrays: jax.Array) -> np.ndarray:
-            """One device's share at a time, which is all that is ever in pinned memory."""
+            """Joins the stacks' arrays into [runs, ...]. Copies one shard at a time, to limit the pinned memory."""
             whole = np.empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
             for part, x in zip(whole, arrays, strict=True):
                 for shard in x.addressable_shards:
@@ -66,14 +66,14 @@ class Executor:
         self.compiled.prepare("advance", "start", "evaluate")
         start, place = self.compiled["start"], self.compiled.place
         origins = list(zip(map(np.uint32, seeds), weights, strict=True))
-        self._hold(lambda stack: start(stack.hyper, *place(origins[stack.runs])))
+        self._set_carries(lambda stack: start(stack.hyper, *place(origins[stack.runs])))
 
     def restore(self, carries: Sequence[RunState]) -> None:
-        self._hold(lambda stack: self.compiled.place(carries[stack.runs]))
+        self._set_carries(lambda stack: self.compiled.place(carries[stack.runs]))
 
     def restart(self, iteration: int) -> None:
         restart = self.compiled["restart"]
-        self._hold(lambda stack: restart(stack.hyper, stack.carry, np.int32(iteration)))
+        self._set_carries(lambda stack: restart(stack.hyper, stack.carry, np.int32(iteration)))
 
     def advance(self, spans: Sequence[Span]) -> Reading:
         advance, table = self.compiled["advance"], span_table(spans, self.compiled.most_spans)
@@ -82,22 +82,24 @@ class Executor:
             stack.carry, reading = advance(stack.hyper, stack.carry, table)
             return reading
 
-        return self._to_host(self._each(work))
+        return self._to_host(self._map_stacks(work))
 
     def evaluate(self, iteration: int) -> Evaluated:
         evaluate = self.compiled["evaluate"]
-        return self._to_host(self._each(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration))))
+        return self._to_host(
+            self._map_stacks(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration)))
+        )
 
     def retry(self, policies: Sequence[Weights]) -> Episodes:
-        """A final evaluation of other weights than the runs have, on fresh episodes."""
+        """Evaluates `policies` in place of the runs' current weights, on fresh episodes."""
         program, evaluate = self.compiled.program, self.compiled["evaluate"]
 
         def work(stack: _Stack) -> Episodes:
             state = program.for_retrial(stack.carry, self.compiled.place(policies[stack.runs]))
             return evaluate(stack.hyper, state, np.int32(program.loop.iterations)).episodes
 
-        return self._to_host(self._each(work))
+        return self._to_host(self._map_stacks(work))
 
     def fetch(self, select: Callable[[RunState], PyTree]) -> PyTree:
-        """A copy of what `select` takes from the carries."""
+        """Returns a host copy of what `select` takes from the carries."""
         return self._to_host([select(stack.carry) for stack in self._stacks])

@@ -13,10 +13,10 @@ _MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out[ _]of[ _]memory|ALLOC_FAILED", re.
 
 
 class Fallback(NamedTuple):
-    """One step back to a safer way of running, as plain data that hosts can exchange."""
+    """A safer way to run after a failure, as plain data that hosts can exchange."""
 
     error: str  # XLA's message
-    program: str | None = None  # the key of the program whose waves must narrow. None turns CUDA graphs off instead
+    program: str | None = None  # the key of the program that ran out of memory. None turns CUDA graphs off instead
     width: int = 0  # the most runs of that program that a device may take
 
     def describe(self) -> str:
@@ -34,7 +34,7 @@ class Recoverable(RunError):
 
 
 def is_from_xla(error: BaseException) -> bool:
-    """JAX's fast path for calls raises XLA's errors as ValueError, with the same status at their start."""
+    """Whether XLA raised `error`. JAX's fast dispatch path raises a ValueError that starts with XLA's status code."""
     return isinstance(error, jax.errors.JaxRuntimeError) or bool(
         type(error) is ValueError and _STATUS.match(str(error))
     )
@@ -45,9 +45,9 @@ def is_out_of_memory(error: str) -> bool:
 
 
 def fallback_for(error: str, program: str, width: int, has_graphs: bool) -> Fallback | None:
-    """What is left to try after `error`, in a wave of `width` runs of `program` on each device.
+    """Returns the fallback, if any, for `error` in a wave with `width` runs of `program` on each device.
 
-    Graphs go first, also where it is they that ran out of memory, since XLA keeps them outside its own pool.
+    CUDA graphs are turned off first, even if a graph ran out of memory, since XLA allocates graphs outside its pool.
     """
     if has_graphs and _GRAPH.search(error):
         return Fallback(error)

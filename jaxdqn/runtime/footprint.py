@@ -1,4 +1,4 @@
-"""The memory that runs need, estimated from their trace. `python -m benchmarks plan` sets it beside XLA's count."""
+"""Estimates the memory that runs need from their jaxprs. `python -m benchmarks plan` compares it with XLA's figure."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,11 +10,11 @@ from jaxdqn.runtime.program import Program, RunState
 from jaxdqn.xla import loops
 
 _WORKSPACE = 2 * 32 * 2**20
-"""cuBLAS's scratch space on an H100, for two products at once."""
+"""cuBLAS's scratch space on an H100, for two matrix products at once."""
 
 
 def _written(jaxpr: Any) -> Iterator[int]:
-    """The bytes that each product and gather writes, and that each loop stacks up for its gradient."""
+    """Yields the output bytes of each matrix product, convolution and gather, and the bytes that each scan stacks."""
     for equation in jaxpr.eqns:
         yield max((sum(_written(inner)) for inner in jaxprs_in_params(equation.params)), default=0)
         if equation.primitive.name in ("dot_general", "gather", "conv_general_dilated"):
@@ -26,15 +26,15 @@ def _written(jaxpr: Any) -> Iterator[int]:
 
 
 def _temporaries(program: Program) -> int:
-    """What an iteration or an evaluation writes, and half as much again."""
+    """Estimates temporary memory as 1.5 times the bytes written by an iteration or, if more, by an evaluation."""
     acting, learning = (sum(_written(phase.jaxpr.jaxpr)) for phase in (program.collect, program.learn))
-    worlds = loops.nbytes((program.typed_state.env, program.typed_state.obs))
-    evaluating = (acting + worlds) * program.loop.rounds.size / program.loop.spec.num_envs
+    env_bytes = loops.nbytes((program.typed_state.env, program.typed_state.obs))
+    evaluating = (acting + env_bytes) * program.loop.rounds.size / program.loop.spec.num_envs
     return int(1.5 * max(acting + learning, evaluating))
 
 
 def _drawn_ahead(program: Program) -> int:
-    """For a block and for a rollout, and as much again on the way to it."""
+    """Returns the bytes of the random numbers pre-drawn for a block and a rollout, doubled to cover intermediates."""
 
     def iterate(carry: RunState, iteration: jax.Array) -> tuple[RunState, None]:
         return program.iterate(program.hyper, True, iteration, carry), None
@@ -52,13 +52,13 @@ def state_bytes(program: Program) -> int:
 
 
 def run_bytes(program: Program, platform: str) -> int:
-    """What one run needs on its device. On a CPU, the checkpoint being written is there too."""
+    """Returns the bytes that one run needs on its device. On a CPU, that includes the checkpoint being written."""
     extra = state_bytes(program) if platform == "cpu" else _drawn_ahead(program)
     return state_bytes(program) + _temporaries(program) + extra
 
 
 def shared_bytes(platform: str) -> int:
-    """What a device needs, however many runs it has."""
+    """Returns the bytes that a device needs regardless of its number of runs."""
     return 0 if platform == "cpu" else _WORKSPACE
 
 

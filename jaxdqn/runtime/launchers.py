@@ -1,4 +1,4 @@
-"""What Slurm's `srun` and Open MPI's `mpirun` say of this process."""
+"""Reads the environment variables that Slurm's `srun` and Open MPI's `mpirun` set for this process."""
 
 import os
 import re
@@ -9,23 +9,23 @@ def _number(variable: str, default: int) -> int:
 
 
 def name() -> str | None:
-    """A Slurm allocation alone is no cluster: only a step that `srun` started with several tasks is."""
+    """Names the launcher that started several processes, if any. A Slurm allocation without `srun` does not count."""
     if _number("OMPI_COMM_WORLD_SIZE", 1) > 1:
         return "ompi"
     return "slurm" if _number("SLURM_STEP_NUM_TASKS", 1) > 1 else None
 
 
 def processes_here() -> int:
-    """Those of this job that share this host. Slurm lists each node's, as in `4(x2),3`, and the most is taken."""
+    """Counts this job's processes on this host. Slurm lists counts per node, as in `4(x2),3`; the largest is used."""
     if name() == "slurm":
         return max(map(int, re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))))
     return _number("OMPI_COMM_WORLD_LOCAL_SIZE", 1)
 
 
 def own_cards() -> list[int] | None:
-    """This process's GPUs, numbered among those that it sees. None leaves the choice to the user's own variable.
+    """Returns this process's GPUs as indices into the visible GPUs, or None to leave the choice to the user or JAX.
 
-    JAX would always take the one with the process's number on its host, which is not there if each sees only its own.
+    By default JAX takes the GPU at the process's local rank, which does not exist if each process sees only one GPU.
     """
     if name() is None or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None

@@ -13,11 +13,11 @@ _SLURM_MEMORY = {
     "SLURM_MEM_PER_CPU": "SLURM_CPUS_ON_NODE",
     "SLURM_MEM_PER_GPU": "SLURM_GPUS_ON_NODE",
 }
-"""Each variable that gives MiB, and the variable that counts what it gives them for."""
+"""Maps each Slurm variable that gives MiB to the variable that counts the CPUs or GPUs to multiply it by."""
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control groups and of all above them, since a limit on any one applies."""
+    """Yields the folders of this process's cgroups and their ancestors, since a limit on any of them applies."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, name = line.split(":", 2)  # version 2 lists no controllers
         if not controllers or controller in controllers.split(","):
@@ -26,13 +26,13 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _set_by_slurm(variable: str) -> int:
-    """Slurm sets plain numbers. A value such as "16G" is a user's request to `srun`, and no limit on this process."""
+    """Returns the variable's number, or 0. A value such as "16G" is a user's request to `srun`, not Slurm's limit."""
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
 
 
 def memory_limits() -> Iterator[int]:
-    """In bytes, for all of the job's processes on this host. Some clusters enforce Slurm's limit without a cgroup."""
+    """Yields each limit, in bytes, on the job's memory on this host. Slurm may enforce its limit without a cgroup."""
     for folder in _cgroups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"

@@ -1,4 +1,4 @@
-"""What the devices and the host can hold: bytes in all, never what happens to be free, so that plans repeat."""
+"""The memory of the devices and the host. These are totals, not what is free now, so that plans are reproducible."""
 
 import subprocess
 
@@ -10,17 +10,17 @@ from jaxdqn.runtime import launchers, limits
 from jaxdqn.runtime.devices import Device
 
 USABLE = 0.75
-"""The share of a card that JAX takes by default."""
+"""The fraction of a GPU's memory that JAX takes by default."""
 
 MOST_PINNED = 60 * 2**30
 """A copy to the host goes through pinned memory, of which XLA allows 64 GiB."""
 
 _PROCESS_BYTES = {"cpu": 0.8e9, "gpu": 3e9}
-"""What a process holds besides its runs: Python, the compiler and CUDA's libraries. The GPU's figure is a guess."""
+"""The bytes that a process needs for Python, the compiler and CUDA's libraries. The GPU figure is a guess."""
 
 
 def of_host() -> int:
-    """What this process's runs may take. The processes of a job share their host's memory, and any limit on it."""
+    """Returns the host bytes that this process's runs may use. A job's processes share the memory and its limits."""
     total = min([psutil.virtual_memory().total, *limits.memory_limits()])
     share = 0.9 * total / launchers.processes_here()
     return int(max(share - _PROCESS_BYTES["cpu" if jax.default_backend() == "cpu" else "gpu"], share / 8))
@@ -38,7 +38,7 @@ def _of_smallest_card() -> int:
 
 
 def of_device(device: Device) -> int:
-    """CPU devices share the host's. A card has no statistics under `XLA_PYTHON_CLIENT_ALLOCATOR=platform`."""
+    """Returns a device's usable bytes. JAX reports none for a GPU under `XLA_PYTHON_CLIENT_ALLOCATOR=platform`."""
     if device.platform == "cpu":
         return of_host()
     return (device.memory_stats() or {}).get("bytes_limit") or _of_smallest_card()

@@ -1,8 +1,8 @@
-"""Which runs train together, and where.
+"""Decides which runs train together, and on which devices.
 
-A wave is runs of one program at one iteration, advancing in step. A round is waves on separate
-devices at the same time. A CPU device takes its runs in turn, which keeps the run's bits independent
-of its neighbours and its data in cache. A GPU takes as many as fit.
+A wave is a group of runs of one program that advance in step. A round is a group of waves that train at the same
+time on separate devices. A CPU device trains its runs one at a time, which keeps each run's results independent of
+the other runs and its data in cache. A GPU vectorises over as many runs as fit.
 """
 
 import dataclasses
@@ -18,18 +18,18 @@ from jaxdqn.runtime.devices import Device
 from jaxdqn.runtime.program import Program
 
 MAX_WAVES = 32
-"""In the rounds that are being filled. Each may have a program of its own, and a process can hold about 70."""
+"""The most waves in all partly filled rounds. Each wave may need its own program, and a process can hold about 70."""
 
 TOO_LARGE = "Lower agent.replay.capacity, env.num_envs, agent.batch_size, eval.episodes or the network's size."
 
-_TURNS, _TURNS_BYTES = 16, 80e6
-"""Small runs share a core's wave up to these, and so its checkpoint and its waits for the other cores."""
+_MAX_RUNS_PER_CORE, _MAX_BYTES_PER_CORE = 16, 80e6
+"""The most runs and bytes per core in a wave. Small runs share a wave to save on checkpoints and synchronisation."""
 
 
 class Capacity(NamedTuple):
-    devices: int  # that may work at once
-    width: int  # runs on each
-    in_turn: bool = False  # a device takes them one at a time, not under `vmap`
+    devices: int  # how many devices may work at once
+    width: int  # the most runs on each device
+    in_turn: bool = False  # whether a device trains its runs one at a time instead of under `vmap`
 
 
 class Cohort(NamedTuple):
@@ -49,14 +49,14 @@ class Placement:
     in_turn: bool
 
     def here(self) -> dict[Device, Sequence[Run]]:
-        """This process's devices, each with its runs."""
+        """Maps each of this process's devices to its runs in this wave."""
         order = device_order()
         shares = {order[at]: self.runs[i * self.width : (i + 1) * self.width] for i, at in enumerate(self.devices)}
         return {device: runs for device, runs in shares.items() if runs and device in jax.local_devices()}
 
 
-def _savable(program: Program) -> int:
-    """The runs on each accelerator that the host can save: it holds our copy, JAX's, and a compressed one."""
+def _savable_width(program: Program) -> int:
+    """Returns how many runs per accelerator the host can checkpoint. It holds our copy, JAX's, and a compressed one."""
     share = memory.of_host() // (3 * jax.local_device_count())
     return max(1, min(share, memory.MOST_PINNED) // footprint.state_bytes(program))
 
@@ -71,16 +71,20 @@ def capacity(program: Program) -> Capacity:
         raise InputError(f"{sizes}. {TOO_LARGE}")
     if device.platform != "cpu":
         return Capacity(
-            jax.device_count(), 1 if program.source.is_outside else min(int(budget // needed), _savable(program))
+            jax.device_count(), 1 if program.source.is_outside else min(int(budget // needed), _savable_width(program))
         )
     fitting = max(1, memory.of_host() // needed)
     cores = min(jax.local_device_count(), fitting)
-    turns = 1 if program.source.is_outside else min(_TURNS, fitting // cores, int(min(_TURNS_BYTES, budget) // needed))
-    return Capacity(cores * jax.process_count(), max(1, turns), in_turn=True)
+    per_core = (
+        1
+        if program.source.is_outside
+        else min(_MAX_RUNS_PER_CORE, fitting // cores, int(min(_MAX_BYTES_PER_CORE, budget) // needed))
+    )
+    return Capacity(cores * jax.process_count(), max(1, per_core), in_turn=True)
 
 
 def capacities(programs: Sequence[Program], most_widths: Mapping[str, int]) -> dict[Program, Capacity]:
-    """What the smallest host can take. `most_widths` has the limit, by key, of a program that has run out of memory."""
+    """Returns each program's capacity on the smallest host. `most_widths` caps programs that ran out of memory."""
 
     def limited(program: Program) -> Capacity:
         fitting = capacity(program)
@@ -94,7 +98,7 @@ def capacities(programs: Sequence[Program], most_widths: Mapping[str, int]) -> d
 
 
 def device_order() -> list[Device]:
-    """Hosts take turns, so that any few devices in a row are spread over all of them."""
+    """Lists all devices with the hosts interleaved, so that consecutive devices are spread over the hosts."""
     by_host: dict[int, list[Device]] = {}
     for device in jax.devices():
         by_host.setdefault(device.process_index, []).append(device)
@@ -102,10 +106,10 @@ def device_order() -> list[Device]:
 
 
 @dataclasses.dataclass
-class _Shared:
-    """A round that is being filled."""
+class _SharedRound:
+    """A partly filled round, which collects the leftover runs of several cohorts."""
 
-    free: range  # its devices that have no run yet
+    free: range  # the devices that have no run yet
     waves: list[Placement]
 
     def fits(self, cohort: Cohort) -> bool:
@@ -118,12 +122,12 @@ class _Shared:
 
 
 def make_rounds(cohorts: Sequence[Cohort]) -> list[list[Placement]]:
-    """Each cohort's full waves, and then its rest, which shares a round with other rests so that no device idles.
+    """Gives each full wave its own round. Leftover runs of different cohorts share a round, so that no device idles.
 
-    A shared round comes as soon as it is full, so that few programs are compiled at any time.
+    A shared round is scheduled as soon as it is full, so that few compiled programs are held at a time.
     """
     rounds: list[list[Placement]] = []
-    filling: list[_Shared] = []
+    filling: list[_SharedRound] = []
     for cohort in cohorts:
         runs, (count, widest, in_turn) = cohort.runs, cohort.capacity
         while len(runs) >= count:
@@ -132,11 +136,11 @@ def make_rounds(cohorts: Sequence[Cohort]) -> list[list[Placement]]:
             runs = runs[count * width :]
         if not runs:
             continue
-        rest = cohort._replace(runs=runs)
-        if not any(shared.fits(rest) for shared in filling):
-            filling.append(_Shared(range(count), []))
-        chosen = next(shared for shared in filling if shared.fits(rest))
-        chosen.add(rest)
+        leftover = cohort._replace(runs=runs)
+        if not any(shared.fits(leftover) for shared in filling):
+            filling.append(_SharedRound(range(count), []))
+        chosen = next(shared for shared in filling if shared.fits(leftover))
+        chosen.add(leftover)
         if not chosen.free or sum(len(shared.waves) for shared in filling) == MAX_WAVES:
             rounds.append(filling.pop(0 if chosen.free else filling.index(chosen)).waves)
     return rounds + [shared.waves for shared in filling]

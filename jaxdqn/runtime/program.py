@@ -1,6 +1,6 @@
 """One run's program, traced once and shared by all runs whose static settings match.
 
-It works on flat lists of plain arrays, which is what devices exchange and checkpoints hold.
+A program's functions take flat lists of plain arrays, the form that devices exchange and checkpoints hold.
 """
 
 import functools
@@ -47,9 +47,9 @@ _LEADING_COLUMNS = (
 
 
 class RunState(NamedTuple):
-    """All that a run needs to go on."""
+    """Everything that a run needs to continue training."""
 
-    state: Arrays  # the leaves of a `TrainState`, with keys as their bits
+    state: Arrays  # the leaves of a `TrainState`, with PRNG keys as raw integers
     tally: Tally
 
 
@@ -62,7 +62,7 @@ class Span(NamedTuple):
 
 
 def span_table(spans: Sequence[Span], length: int) -> np.ndarray:
-    """[length, 3], with -1 in the spare rows. It is one array, since each that crosses to a device costs time."""
+    """Packs spans into one [length, 3] array, padded with -1, since each transfer to a device costs time."""
     return np.array([*spans, *[Span(-1, -1, -1)] * (length - len(spans))], np.int32)
 
 
@@ -71,7 +71,7 @@ class Reading(NamedTuple):
 
     sums: Any  # [S, tallied]
     gauges: Any  # [S, gauges]
-    finite: Any  # [] whether all the parameters are, at the end
+    finite: Any  # [] whether all online parameters are finite at the end of the chunk
 
 
 class Evaluated(NamedTuple):
@@ -80,17 +80,17 @@ class Evaluated(NamedTuple):
 
 
 def hyperparameters(settings: Experiment) -> Arrays:
-    """The traced settings."""
+    """Returns the settings that are traced, not static, as a flat list of arrays."""
     return [np.asarray(x, jax.dtypes.canonicalize_dtype(np.result_type(x))) for x in jax.tree.leaves(settings)]
 
 
 def signature(settings: Experiment) -> Any:
-    """Settings with the same signature share a program."""
+    """Returns the static settings and the shapes of the traced ones. Settings with equal signatures share a program."""
     return jax.tree.structure(settings.replace(name="")), *((x.dtype, x.shape) for x in hyperparameters(settings))
 
 
 def array_names(tree: PyTree) -> list[str]:
-    """What a checkpoint calls each leaf."""
+    """Returns each leaf's name in a checkpoint."""
     return [jax.tree_util.keystr(path, simple=True, separator="-") for path, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -98,7 +98,7 @@ def _is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _plain(tree: PyTree) -> Arrays:
+def _plain_leaves(tree: PyTree) -> Arrays:
     return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(tree)]
 
 
@@ -107,7 +107,7 @@ def _abstract(tree: PyTree) -> PyTree:
 
 
 class _Traced:
-    """A function traced once. Calling it replays the trace, which is quicker than repeating it."""
+    """A function traced once to a jaxpr. A call evaluates the jaxpr, which is faster than tracing again."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -119,7 +119,7 @@ class _Traced:
 
 
 class Program:
-    """`start`, `restart`, `advance` and `evaluate` each take one run's hyperparameters first."""
+    """One run's traced functions. `start`, `restart`, `advance` and `evaluate` take the run's hyperparameters first."""
 
     def __init__(self, settings: Experiment) -> None:
         self.settings, self.loop, self.source = settings, TrainersLoop(settings), settings.env.source()
@@ -161,13 +161,13 @@ class Program:
     def _first_state(self, hyper: Arrays, seed: jax.Array, weights: Weights | None) -> Arrays:
         state = self._bind(hyper).start(seed, weights)
         self.typed_state: TrainState = _abstract(state)
-        return _plain(state)
+        return _plain_leaves(state)
 
     def _phase(
         self, method: Callable[..., Any], hyper: Arrays, state: Arrays, iteration: Any
     ) -> tuple[Arrays, Metrics]:
         following, metrics = method(self._bind(hyper), self.typed(state), iteration)
-        return _plain(following), metrics
+        return _plain_leaves(following), metrics
 
     def typed(self, state: Arrays) -> TrainState:
         likes, structure = jax.tree.flatten(self.typed_state)
@@ -175,31 +175,31 @@ class Program:
         leaves = [jax.random.wrap_key_data(x, dtype=like.dtype) if _is_key(like) else x for x, like in pairs]
         return jax.tree.unflatten(structure, leaves)
 
-    def _view(self, carry: RunState) -> TrainState:
+    def _unflatten(self, carry: RunState) -> TrainState:
         return jax.tree.unflatten(jax.tree.structure(self.typed_state), carry.state)
 
     def policy(self, carry: RunState) -> Weights:
-        return self.loop.policy(self._view(carry))
+        return self.loop.policy(self._unflatten(carry))
 
     def for_retrial(self, carry: RunState, policy: Weights) -> Arrays:
-        """A state whose evaluation plays `policy`, on episodes that no evaluation in training has played."""
-        state = self._view(carry)
-        policy = policy._replace(params=state.agent.online.params | policy.params)  # with the parts' own
+        """Returns a state whose evaluation plays `policy`, on episodes that no earlier evaluation has played."""
+        state = self._unflatten(carry)
+        policy = policy._replace(params=state.agent.online.params | policy.params)  # keeps the parts' parameters
         agent = state.agent._replace(online=policy)
         if self.settings.eval.network == "target":
             agent = agent._replace(target=policy.params, target_state=policy.state)
         return jax.tree.leaves(state._replace(seed=~state.seed, agent=agent))
 
     def env_state(self, carry: RunState) -> PyTree:
-        """As the `source` made it, without our wrappers' own."""
-        return inner_state(self.loop.env, self._view(carry).env)
+        """Returns the state of the environment that `source` built, without the state of jaxdqn's wrappers."""
+        return inner_state(self.loop.env, self._unflatten(carry).env)
 
     def by_name(self, carry: RunState) -> dict[str, Any]:
-        """The arrays that a checkpoint holds. Orbax cannot save an empty one."""
+        """Returns the arrays to checkpoint, by name. Empty arrays are left out, since Orbax cannot save them."""
         return {name: x for name, x in zip(self._names, jax.tree.leaves(carry), strict=True) if math.prod(x.shape)}
 
     def from_names(self, arrays: Mapping[str, np.ndarray]) -> RunState:
-        """One run's carry. What `arrays` leaves out is zero."""
+        """Rebuilds one run's carry from named arrays. Missing arrays are filled with zeros."""
         likes, structure = jax.tree.flatten(self.carry)
         pairs = zip(self._names, likes, strict=True)
         leaves = [arrays[name] if name in arrays else np.zeros(like.shape, like.dtype) for name, like in pairs]
@@ -210,7 +210,7 @@ class Program:
 
     def restart(self, hyper: Arrays, carry: RunState, iteration: jax.Array) -> RunState:
         state = self._bind(hyper).restart(self.typed(carry.state), iteration)
-        return carry._replace(state=_plain(state))
+        return carry._replace(state=_plain_leaves(state))
 
     def iterate(self, hyper: Arrays, learning: bool, iteration: jax.Array, carry: RunState) -> RunState:
         state, metrics = carry.state, {COLLECTS: 1, LEARNS: learning}
@@ -221,12 +221,12 @@ class Program:
         return RunState(state, carry.tally.add(values))
 
     def _span(self, hyper: Arrays, carry: RunState, span: Span, blocks: loops.Blocks) -> tuple[RunState, Arrays]:
-        """Also gives the sums and the gauges at its end."""
+        """Trains for one span. Returns the carry, and the sums [tallied] and gauges [gauges] at the span's end."""
         warmup = self.loop.warmup
         carry = carry._replace(tally=carry.tally.cleared_if(span.fresh > 0))
         if warmup:
             observe = functools.partial(self.iterate, hyper, False)
-            plain = blocks if blocks.is_fixed else blocks._replace(length=1)  # too short a loop to repay more compiling
+            plain = blocks if blocks.is_fixed else blocks._replace(length=1)  # warm-up is too short to repay compiling
             carry = loops.in_blocks(observe, span.start, jnp.minimum(span.stop, warmup), carry, plain)
         learn = functools.partial(self.iterate, hyper, True)
         carry = loops.in_blocks(learn, jnp.maximum(span.start, warmup), span.stop, carry, blocks)
@@ -237,7 +237,7 @@ class Program:
     def advance(
         self, hyper: Arrays, carry: RunState, spans: jax.Array, blocks: loops.Blocks
     ) -> tuple[RunState, Reading]:
-        """Takes a `span_table`."""
+        """Trains for one chunk. `spans` [S, 3] comes from `span_table`."""
 
         def take(index: Any, so_far: tuple[RunState, Arrays]) -> tuple[RunState, Arrays]:
             carry, tables = so_far
@@ -249,7 +249,7 @@ class Program:
             carry, (sums, gauges) = take(0, (carry, empty))
         else:
             carry, (sums, gauges) = jax.lax.fori_loop(0, jnp.sum(spans[:, 0] >= 0), take, (carry, empty))
-        params = jax.tree.leaves(self._view(carry).agent.online.params)
+        params = jax.tree.leaves(self._unflatten(carry).agent.online.params)
         return carry, Reading(sums, gauges, finite=jnp.isfinite(jnp.concatenate([x.ravel() for x in params])).all())
 
     def evaluate(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Evaluated:
@@ -262,7 +262,7 @@ class Program:
         return self._bind(hyper).evaluate(self.typed(state), iteration)
 
     def probe(self, settings: Experiment, weights: Weights, observations: Arrays) -> jax.Array:
-        """[rows, A] the values that a run with these settings gives, for a policy's `Probe`."""
+        """Returns the Q-values [rows, A] that `weights` give for `observations` under `settings`, for a `Probe`."""
         return self._probe(hyperparameters(settings), weights, observations)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Sums of the metrics since the last row. They live on the device, so that a chunk can end anywhere."""
+"""Sums of the metrics since the last logged row. They stay on the device, so that a chunk can end at any iteration."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 COLLECTS, LEARNS = "#collects", "#learns"
-"""Tallied beside the metrics, to count the iterations that each was summed over."""
+"""Counters, tallied with the metrics, of the iterations that collected and that learned. Means divide by them."""
 
 
 class Tally(NamedTuple):
-    """With Kahan compensation, so that long windows stay exact."""
+    """Running sums with Kahan compensation, which keeps long sums accurate in float32."""
 
     total: jax.Array  # [metrics]
     error: jax.Array  # [metrics]
