@@ -42,11 +42,11 @@ def _renaming(entries: Sequence[Entry], labels: Labels) -> dict[str, str]:
 
 class Arranged(NamedTuple):
     entries: list[Entry]
-    envs: dict[str, str]  # in order, each new name to the old
+    envs: dict[str, str]  # maps each environment's new name to its old name, in display order
 
 
 def arranged(entries: Sequence[Entry], labels: Labels, order: Sequence[str]) -> Arranged:
-    """Those in `order`, by either name, come first."""
+    """Renames and sorts the entries. Settings and environments in `order`, by old or new name, come first."""
     new, order = _renaming(entries, labels), [order] if isinstance(order, str) else order
     _check_known("order", order, [*settings_of(entries), *envs_of(entries), *new.values()])
     envs = {new.get(env, env): env for env in envs_of(entries)}

@@ -50,18 +50,21 @@ class Group:
 
     @functools.cached_property
     def steps(self) -> int:
-        """The length that is scored: the longest of those that the most runs have finished, as an extension goes on."""
+        """The `steps` that is scored: the length that the most runs have finished, and the longest in a tie.
+
+        Runs can have finished different lengths while they are being extended.
+        """
         finished = Counter(steps for run in self.runs for steps in self.result.manifest.runs[run].scores)
         asked = self.result.manifest.steps(self.runs[0])
         return max(finished, key=lambda steps: (finished[steps], steps), default=asked)
 
 
 _TASK = ("env.id", "env.params", "env.options")
-"""These change what a return means, so they make another environment rather than another setting."""
+"""These settings change what a return means, so a report treats each of their values as another environment."""
 
 
 def _env_names(settings: Sequence[StoredPoint]) -> list[str]:
-    """Each setting's `env.id`, followed by whatever tells it from the other environments of that id."""
+    """Each setting's `env.id`, followed by the parameters that distinguish it from others with that id."""
     ids = [re.sub(f"^{UNNAMED}(.*)>$", r"\1", str(label(setting.values["env"]["id"]))) for setting in settings]
     tasks = [{k: str(label(v)) for k, v in flatten(s.values).items() if is_under(k, _TASK)} for s in settings]
     seen: dict[tuple[str, str], Counter[str]] = {}
@@ -95,16 +98,17 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
 
 
 def final_scores(group: Group) -> np.ndarray:
-    """Its finished runs' returns, with NaN for one that diverged."""
+    """The final returns [seeds] of a group's finished runs, with NaN for a run that diverged."""
     runs = [group.result.manifest.runs[run] for run in group.runs]
     scored = [run for run in runs if group.steps in run.scores or run.status == "diverged"]
     return np.array([run.scores.get(group.steps, np.nan) for run in scored], float)
 
 
 def _floors(groups: Sequence[Group], lows: Mapping[str, float] | None) -> list[float]:
-    """What a diverged run of each counts as: the lowest return logged on its environment.
+    """For each group, the score that a diverged run gets: the lowest return logged on its environment.
 
-    With a reference's `lows`, no other setting has a say. It is NaN where no run diverged, or nothing was logged.
+    With a reference, it is the lower of `lows` and the group's own lowest return, so other settings do not affect it.
+    It is NaN where no run diverged, or nothing was logged.
     """
 
     def lowest(group: Group) -> float:
@@ -113,13 +117,15 @@ def _floors(groups: Sequence[Group], lows: Mapping[str, float] | None) -> list[f
 
     if lows:
         return [np.fmin(lows[group.env], lowest(group)) if group.diverged else np.nan for group in groups]
-    harmed = {group.env for group in groups if group.diverged}
-    floors = {env: pd.Series([lowest(group) for group in groups if group.env == env]).min() for env in harmed}
+    envs_with_divergence = {group.env for group in groups if group.diverged}
+    floors = {
+        env: pd.Series([lowest(group) for group in groups if group.env == env]).min() for env in envs_with_divergence
+    }
     return [floors.get(group.env, np.nan) for group in groups]
 
 
 def curve_of(group: Group, metric: str) -> pd.DataFrame:
-    """[steps, runs]. A gap repeats the run's last value, unless the run diverged."""
+    """A group's `metric` as a table [steps, runs]. A gap repeats the run's last value, unless the run diverged."""
     rows = group.result.metrics.reindex(columns=["run", "step", metric])
     rows = rows[rows.run.isin(group.runs)]
     # Some runs may be part way through an extension. The curve ends where the scores are taken.
@@ -140,7 +146,7 @@ def curve_of(group: Group, metric: str) -> pd.DataFrame:
 def entries_of(
     groups: Sequence[Group], metric: str | None = None, lows: Mapping[str, float] | None = None
 ) -> list[Entry]:
-    """With curves, if a `metric` is given. `lows` are a reference's, by environment."""
+    """Builds an entry for each group, with a curve if `metric` is given. `lows` are a reference's, by environment."""
     known = {name for group in groups for name in group.result.metrics.loc[:, "step":].columns[1:]} if metric else {}
     if known and metric not in known:
         raise InputError(f"no metric is called {metric!r}. {suggest(metric, sorted(known))}")

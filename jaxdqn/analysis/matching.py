@@ -1,4 +1,4 @@
-"""Which of the names in someone's table stand for a report's environments. What is unclear gets a message."""
+"""Matches the names in someone's table to a report's environments. An unclear name gets an error or a warning."""
 
 import difflib
 import re
@@ -29,14 +29,14 @@ def _bare(env: str) -> str:
 
 
 def _owns_bare_name(env: str) -> bool:
-    """gymnax's toy Pong is in no published table, so that name alone is Atari's."""
+    """Whether the game's name alone identifies `env`. "Pong" means Atari's: no published table has gymnax's."""
     is_ataris_pong = _bare(env) == "pong" and env.startswith(("gymnasium:", "ALE/"))
     return _bare(env) not in IN_SEVERAL_SUITES or is_ataris_pong
 
 
 def _spellings(env: str, by_plain: dict[str, list[str]], source: object) -> list[str]:
-    """The names that stand for `env`: its whole id, or else that without its prefix, or else the game's name."""
-    if " " in env:  # one with parameters must be spelled exactly
+    """The table's names for `env`, matched by its whole id, else by the id without a prefix, else by the game."""
+    if " " in env:  # an environment with parameters must be spelled exactly
         return [name for name in by_plain.get(plain(env), []) if name.split() == env.split()]
     for form in (env, env.partition(":")[2], _unprefixed(env)):
         if form and plain(form) in by_plain and (form == env or plain(form) != _bare(env)):
@@ -66,7 +66,7 @@ def _is_near(name: str, env: str) -> bool:
 
 
 def matching(envs: Sequence[str], names: Iterable[str], source: object) -> dict[str, list[str]]:
-    """For each of `names` that stands for any of `envs`, those environments. They differ only in where they run."""
+    """Maps each of `names` to the `envs` that it stands for, which may differ only by the prefix `gymnasium:`."""
     by_plain: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
         by_plain.setdefault(plain(name), []).append(name)
@@ -85,7 +85,7 @@ def names_a_game(name: str, envs: Sequence[str]) -> bool:
 
 
 def warn_of_near_misses(envs: Sequence[str], passed_over: Iterable[str], source: object) -> None:
-    """For each name that matches no environment, but is close to one."""
+    """Warns of each name in `passed_over` that matched no environment, but is close to one."""
     for name in dict.fromkeys(passed_over):
         if env := next((env for env in envs if _is_near(name[:100], env)), None):
             message = f"{source}: {name!r} is left out. If it means {env}, write {env!r}."

@@ -1,4 +1,4 @@
-"""Other agents' results, from a table with a row for each score, or one as a paper prints it."""
+"""Reads other agents' results from a long table (a row for each score) or a wide one (as a paper prints it)."""
 
 import re
 import unicodedata
@@ -28,13 +28,13 @@ _REMARK = re.compile(r"|std(dev|err)?|sd|sem?|ci\d*|err(or)?|notes?|comments?|so
 _SUMMARY = re.compile(r"(grand|sub)?(mean|average|avg|median|iqm|std|sd|total|sum|all|overall|min|max)s?")
 _STATISTIC = re.compile(r".*[ _(-](std|stddev|stderr|sd|sem|se|ci\d*|err|error)\)?", re.IGNORECASE)  # as "DQN std"
 
-_MOST_POINTS = 200  # of a curve
+_MAX_CURVE_POINTS = 200
 
 
 class _Layout(NamedTuple):
-    keys: dict[str, int]  # the columns that say which env, agent, seed and step a row is of
-    scores: dict[int, dict[str, str]]  # each column of scores, with the key that its title gives
-    unknown: list[int]  # the columns that are neither, nor remarks
+    keys: dict[str, int]  # the columns that give a row's env, agent, seed and step
+    scores: dict[int, dict[str, str]]  # for each column of scores, the env or agent that its title names
+    unknown: list[int]  # the columns that are not keys, scores or remarks
 
 
 class _Record(NamedTuple):
@@ -65,20 +65,23 @@ def _layout(sheet: Sheet, envs: Sequence[str]) -> _Layout:
 
 
 def _named_lines(sheet: Sheet, keys: dict[str, int]) -> Iterator[tuple[Line, dict[str, str]]]:
-    """Merged cells are saved with their text in the first row alone. A row that sums up the seeds is passed over."""
+    """Yields each line with its keys, and skips rows that summarise the seeds.
+
+    An empty key is filled from above, since a spreadsheet saves a merged cell's text in its first row only.
+    """
     merged = [key for key in keys if key != "step" and (key != "seed" or "step" in keys)]
     above: dict[str, str] = {}
     for line in sheet.lines:
-        own = {key: line.cells[column] for key, column in keys.items() if line.cells[column]}
-        if keys and not own:
+        filled = {key: line.cells[column] for key, column in keys.items() if line.cells[column]}
+        if keys and not filled:
             raise sheet.refusal(f"this row names no {' or '.join(keys)}. Fill it in, or delete it.", line)
-        if not _SUMMARY.fullmatch(plain(own.get("seed", ""))):
-            above = {key: text for key, text in above.items() if key in merged} | own
+        if not _SUMMARY.fullmatch(plain(filled.get("seed", ""))):
+            above = {key: text for key, text in above.items() if key in merged} | filled
             yield line, above
 
 
 def _spelling(agent: str) -> str:
-    """The same for a name typed in another case, or with a full stop. Other marks count, as in DQN+."""
+    """Normalises an agent's name, ignoring case and a final full stop. Other punctuation counts, as in DQN+."""
     return unicodedata.normalize("NFKC", agent).casefold().rstrip(".")
 
 
@@ -93,8 +96,8 @@ def _check_agent(sheet: Sheet, layout: _Layout, rows: pd.DataFrame, envs: Sequen
         raise sheet.refusal(f"{agent!r} is an environment, where an agent is expected. Call its column env.", line)
 
 
-def _check_pool(sheet: Sheet, layout: _Layout, rows: pd.DataFrame) -> None:
-    """The rows of one agent on one environment must be nothing but its seeds, and their steps."""
+def _check_seeds(sheet: Sheet, layout: _Layout, rows: pd.DataFrame) -> None:
+    """Refuses the rows of one agent on one environment unless they differ only by seed and step."""
     lines = [cell.line for cell in rows.cell]
     varying = [sheet.header[i] for i in layout.unknown if len({line.cells[i] for line in lines}) > 1]
     advice = (
@@ -110,7 +113,7 @@ def _check_pool(sheet: Sheet, layout: _Layout, rows: pd.DataFrame) -> None:
 
 
 def _entry(env: str, agent: str, rows: pd.DataFrame) -> Entry:
-    """A seed's score is its last. With no seeds named, each row at a step is another."""
+    """Builds a peer's entry from each seed's last score. If no seeds are named, each row at a step counts as a seed."""
     if rows.step.isna().any():
         return Entry(env, agent, rows.score.to_numpy(), None, is_peer=True)
     seeds = rows.seed.where(rows.seed != "", rows.groupby("step").cumcount().astype(str))
@@ -118,15 +121,15 @@ def _entry(env: str, agent: str, rows: pd.DataFrame) -> Entry:
     curve = None
     if by_seed.size().max() > 1:
         steps = np.unique(rows.step[rows.step >= by_seed.step.first().max()])
-        steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).astype(int))]
+        steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MAX_CURVE_POINTS).astype(int))]
         curve = pd.DataFrame(
-            {seed: own.set_index("step").score.reindex(steps, method="ffill") for seed, own in by_seed}
+            {seed: group.set_index("step").score.reindex(steps, method="ffill") for seed, group in by_seed}
         )
     return Entry(env, agent, by_seed.score.last().to_numpy(), int(rows.step.max()), curve, is_peer=True)
 
 
 def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
-    """Its results on `envs`."""
+    """Reads the results on `envs` from a file of peers' scores."""
     sheet = read_sheet(Path(file).expanduser())
     layout, unnamed = _layout(sheet, envs), {"env": envs[0], "agent": sheet.path.stem, "seed": ""}
     records = []
@@ -141,7 +144,7 @@ def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
 
     listed = list(dict.fromkeys(record.env for record in records))
     meant = matching(envs, listed, file)
-    missing = [env for env in envs if not any(env in own for own in meant.values())]
+    missing = [env for env in envs if not any(env in matched for matched in meant.values())]
     spare = [name for name in listed if name not in meant]
     if not meant or (missing and spare):
         reason = f"has no results on {missing[0]}. {suggest(missing[0], spare[:200])}"
@@ -161,6 +164,6 @@ def read_peers(file: File, envs: Sequence[str]) -> list[Entry]:
     entries = []
     for (env, agent), rows in table.groupby(["env", "agent"], sort=False):
         _check_agent(sheet, layout, rows, envs)
-        _check_pool(sheet, layout, rows)
+        _check_seeds(sheet, layout, rows)
         entries.append(_entry(env, agent, rows))
     return entries

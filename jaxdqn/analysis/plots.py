@@ -26,7 +26,7 @@ MOST_RANKED = 32
 
 _OKABE_ITO = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _DASHES = ("-", "--", ":", "-.")
-_LETTER, _LINE = 0.066, 0.17  # inches, of the text
+_LETTER_WIDTH, _LINE_HEIGHT = 0.066, 0.17  # inches
 _STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -49,24 +49,24 @@ def styled() -> AbstractContextManager[None]:
 
 class _Figure(Figure):
     def savefig(self, *arguments: Any, **options: Any) -> None:
-        """In its style, also later on. A PDF would otherwise have Type 3 fonts, which venues refuse."""
+        """Applies the report's style to the user's later saves too, or a PDF gets Type 3 fonts, which venues refuse."""
         with styled():
             super().savefig(*arguments, **options)
 
 
 def _wrapped(text: str, inches: float) -> str:
-    return textwrap.fill(printable(text), max(8, int(inches / _LETTER)), max_lines=4, placeholder="…")
+    return textwrap.fill(printable(text), max(8, int(inches / _LETTER_WIDTH)), max_lines=4, placeholder="…")
 
 
 def _legend_width(names: Sequence[str], columns: int) -> float:
-    """In inches. Matplotlib fills one column after another."""
+    """Estimates a legend's width in inches. Matplotlib fills one column after another."""
     letters = [max(map(len, name.split("\n"))) for name in names]
-    return sum(_LETTER * column.max() + 0.35 for column in np.array_split(letters, columns))
+    return sum(_LETTER_WIDTH * column.max() + 0.35 for column in np.array_split(letters, columns))
 
 
 @dataclasses.dataclass(frozen=True)
 class Canvas:
-    """What a report's figures share. A side that is None follows from the contents."""
+    """The line styles and size that a report's figures share. A side that is None is fitted to the contents."""
 
     settings: list[str]
     width: float | None = None
@@ -77,17 +77,17 @@ class Canvas:
         return {"color": _OKABE_ITO[colour], "linestyle": _DASHES[round_ % len(_DASHES)], "linewidth": 1.3}
 
     def figure(self, width: float, height: float, legend: Sequence[str] = ()) -> Figure:
-        """With the settings in `legend` named below it, unless there is only one."""
+        """Makes an empty figure with `legend` below it. A report with only one setting gets no legend."""
         names = [_wrapped(name, width - 0.6) for name in legend] if len(self.settings) > 1 else []
         columns = max((n for n in range(1, min(len(names), 8) + 1) if _legend_width(names, n) <= width), default=1)
         lines = -(-sum(name.count("\n") + 1 for name in names) // columns)
-        if self.height and self.height < (needed := _LINE * lines + 0.55 * height):
+        if self.height and self.height < (needed := _LINE_HEIGHT * lines + 0.55 * height):
             raise bad_value(
                 "size",
                 (width, self.height),
                 f"is too low for all of it. Allow {needed + 0.05:.1f} inches, or give only a width.",
             )
-        figure = _Figure(figsize=(width, self.height or height + _LINE * lines), layout="constrained")
+        figure = _Figure(figsize=(width, self.height or height + _LINE_HEIGHT * lines), layout="constrained")
         if names:
             handles = [Line2D([], [], **self.pen(name)) for name in legend]
             spacing: Any = {"handlelength": 1.6, "handletextpad": 0.5, "columnspacing": 1.2, "borderpad": 0.1}
@@ -106,7 +106,7 @@ def _band(axes: Any, x: Any, estimate: stats.Estimate, pen: dict[str, Any], **op
 
 
 def curves(canvas: Canvas, entries: Sequence[Entry], envs: Sequence[str], metric: str, smooth: int) -> Figure:
-    """A panel for each environment. A peer's final score is a level line."""
+    """Draws learning curves, with a panel for each environment. A peer without a curve is a horizontal line."""
     across = min(
         len(envs), max(1, int(canvas.width / (1.25 if max(map(len, envs)) < 18 else 1.6))) if canvas.width else 3
     )
@@ -136,20 +136,23 @@ def curves(canvas: Canvas, entries: Sequence[Entry], envs: Sequence[str], metric
 
 
 def profile(canvas: Canvas, strata: Strata, unit: str) -> Figure:
-    """The share of runs above each score."""
+    """Draws the performance profile: the fraction of runs above each score."""
     width = canvas.width or 4.4
     figure = canvas.figure(width, np.clip(0.62 * width, 1.6, 2.9), list(strata))
-    axes, scores = figure.add_subplot(), np.concatenate([x for own in strata.values() for x in own])
+    axes, scores = (
+        figure.add_subplot(),
+        np.concatenate([x for setting_scores in strata.values() for x in setting_scores]),
+    )
     margin = 0.03 * (np.ptp(scores) or 1)
     thresholds = np.linspace(scores.min() - margin, scores.max() + margin, 200)
-    for name, own in strata.items():
-        _band(axes, thresholds, stats.profile(own, thresholds), canvas.pen(name))
+    for name, setting_scores in strata.items():
+        _band(axes, thresholds, stats.profile(setting_scores, thresholds), canvas.pen(name))
     axes.set(xlabel=f"{unit} τ", ylabel="Share of runs above τ", xlim=thresholds[[0, -1]], ylim=(-0.02, 1.02))
     return figure
 
 
 def intervals(canvas: Canvas, table: pd.DataFrame, estimates: Sequence[str], unit: str) -> Figure:
-    """A panel for each of the `estimates` in an aggregate table, and a bar for each of its rows."""
+    """Draws a panel for each of the `estimates` in an aggregate table, with an interval bar for each setting."""
     width = canvas.width or 1.6 + 1.35 * len(estimates)
     names = [_wrapped(name, 0.4 * width) for name in table.setting]
     across = len(estimates) if width >= 5 else 2
@@ -171,7 +174,7 @@ def intervals(canvas: Canvas, table: pd.DataFrame, estimates: Sequence[str], uni
 
 
 def save(figure: Figure, stem: Path) -> list[Path]:
-    """As `stem`.png and `stem`.pdf."""
+    """Writes `stem`.png and `stem`.pdf, and returns their paths."""
     paths = [stem.with_name(f"{stem.name}.{suffix}") for suffix in ("png", "pdf")]
     for path in paths:
         figure.savefig(path, dpi=200)

@@ -1,4 +1,4 @@
-"""The returns that scores are normalised by."""
+"""Reads the reference returns that scores are normalised by."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,8 @@ _LOW = ("low", "random", "min", "worst")
 _HIGH = ("high", "human", "max", "best", "optimal", "expert", "reference")
 
 
-def _ends(sheet: Sheet, env: int) -> list[int]:
-    """The columns of the returns that are 0 and 1, or of the second alone."""
+def _low_high_columns(sheet: Sheet, env: int) -> list[int]:
+    """The columns [low, high] of the returns that normalise to 0 and 1, or only [high] if the sheet has no low."""
     titles = {index: plain(title) for index, title in enumerate(sheet.header) if index != env}
     low, high = ([i for i, title in titles.items() if title.startswith(words)] for words in (_LOW, _HIGH))
     others = [index for index in titles if index not in (*low, *high)]
@@ -30,7 +30,7 @@ def _ends(sheet: Sheet, env: int) -> list[int]:
 
 def _rows(sheet: Sheet, envs: Sequence[str]) -> dict[str, Any]:
     env = sheet.column(*ENV_TITLES) or 0
-    ends, wanted = _ends(sheet, env), matching(envs, (line.cells[env] for line in sheet.lines), sheet.path)
+    ends, wanted = _low_high_columns(sheet, env), matching(envs, (line.cells[env] for line in sheet.lines), sheet.path)
     # The rows of other environments help to show the decimal mark, if they are numbers at all.
     lines = [line for line in sheet.lines if line.cells[env] in wanted or sheet.has_numbers(line, ends)]
     numbers = np.reshape(sheet.numbers(Cell(line, column) for line in lines for column in ends), (-1, len(ends)))
@@ -44,7 +44,7 @@ def _rows(sheet: Sheet, envs: Sequence[str]) -> dict[str, Any]:
 
 
 def read_reference(reference: File | Scales, envs: Sequence[str]) -> Scales:
-    """It must have every one of `envs`, and may have others."""
+    """Returns (low, high) for each of `envs`. The reference must have all of them, and may have others."""
     if isinstance(reference, Mapping):
         source, rows = "the reference", dict(reference)
     else:

@@ -23,7 +23,7 @@ from jaxdqn.saved.destinations import destination
 from jaxdqn.saved.results import Result, load_result
 from jaxdqn.store.sheets import File
 
-_INCHES = 1, 100
+_MIN_INCHES, _MAX_INCHES = 1, 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,16 +39,16 @@ class Report:
     plots: dict[str, Figure]
     """Matplotlib's figures: "curves", and once a run has finished "profile" and "intervals"."""
     figures: list[Path]
-    """Each of them as a PNG and a PDF."""
+    """The paths of the plots, each as a PNG and a PDF."""
     tables: list[Path]
-    """Each table as CSV, Markdown and LaTeX."""
+    """The paths of the tables, each as CSV, Markdown and LaTeX."""
 
 
 def _sides(size: Any) -> tuple[float | None, ...]:
     sides = () if size is None else tuple(size) if isinstance(size, Sequence | np.ndarray) else (size,)
-    if len(sides) > 2 or not all(isinstance(x, numbers.Real) and _INCHES[0] <= float(x) <= _INCHES[1] for x in sides):
+    if len(sides) > 2 or not all(isinstance(x, numbers.Real) and _MIN_INCHES <= float(x) <= _MAX_INCHES for x in sides):
         raise bad_value(
-            "size", size, f"expected a width, or a width and a height, of {_INCHES[0]} to {_INCHES[1]} inches."
+            "size", size, f"expected a width, or a width and a height, of {_MIN_INCHES} to {_MAX_INCHES} inches."
         )
     return sides
 
@@ -60,7 +60,7 @@ def _stem(results: Sequence[Result], metric: str, out: File | None) -> Path:
 
 
 def _with_peers(ours: list[Entry], peers: File | Sequence[File]) -> list[Entry]:
-    """A peer whose name is taken gets its file's as well."""
+    """Adds the peers' entries to ours. A peer whose name is already taken gets its file's name appended."""
     entries = list(ours)
     for file in dict.fromkeys([peers] if isinstance(peers, str | os.PathLike) else peers):
         found = read_peers(file, envs_of(ours))
@@ -74,7 +74,7 @@ def _with_peers(ours: list[Entry], peers: File | Sequence[File]) -> list[Entry]:
 
 
 def _rankings(canvas: plots.Canvas, pooled: summaries.Pooled, table: pd.DataFrame) -> dict[str, Figure]:
-    """Plain returns on one environment have no optimum, and no median over environments."""
+    """Draws the profile and the intervals. Raw returns on one environment get no median or optimality gap."""
     if table.empty:
         return {}
     strata, is_normalised = pooled
@@ -103,7 +103,7 @@ def report(
     Args:
         metric: The column of metrics.csv that the curves show.
         out: The files' stem, or their folder. By default they go in the first directory's `figures/`.
-        labels: New names for settings and environments, `{old: new}`, or the settings' in order.
+        labels: New names for settings and environments, `{old: new}`, or a list of the settings' names in order.
         order: The settings and environments that come first.
         size: Each figure's width in inches, or its width and height.
         smooth: Average each run's curve over this many neighbouring rows. No table changes.

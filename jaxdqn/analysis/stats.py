@@ -22,13 +22,13 @@ def iqm(scores: np.ndarray) -> np.ndarray:
 
 
 def _bootstrap(statistic: Callable[..., np.ndarray], samples: Sequence[np.ndarray], resamples: int) -> Estimate:
-    """Resamples each of `samples` on its own, along its last axis. With one seed there is no interval."""
+    """Bootstraps `statistic`, resampling each of `samples` [..., seeds] independently. One seed gives no interval."""
     value = statistic(*samples)
     if min(sample.shape[-1] for sample in samples) < 2:
         return Estimate(value, value * np.nan, value * np.nan)
-    import scipy.stats  # it takes half a second, which `jaxdqn train` need not pay for one seed
+    import scipy.stats  # the import takes half a second, which `jaxdqn train` need not pay for one seed
 
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # equal scores are no fault
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # SciPy warns if scores are equal
         found = scipy.stats.bootstrap(
             samples,
             lambda *drawn, axis: statistic(*drawn),
@@ -50,7 +50,7 @@ AGGREGATES = ("iqm", "median", "mean", "optimality_gap")
 
 
 def aggregates(strata: Sequence[np.ndarray]) -> dict[str, Estimate]:
-    """Of normalised scores, with a stratum [seeds] for each environment.
+    """Estimates each of `AGGREGATES` from normalised scores, with a stratum [seeds] for each environment.
 
     The median and the mean are over the environments' means. The gap is how far a run falls short of 1, on average.
     """
@@ -66,7 +66,7 @@ def aggregates(strata: Sequence[np.ndarray]) -> dict[str, Estimate]:
 
 
 def profile(strata: Sequence[np.ndarray], thresholds: np.ndarray) -> Estimate:
-    """[thresholds] the share of runs that score above each, averaged over the environments."""
+    """The fraction of runs that score above each threshold, averaged over the environments: [thresholds]."""
 
     def shares(*drawn: np.ndarray) -> np.ndarray:
         return np.mean([np.less.outer(thresholds, x).mean(axis=-1) for x in drawn], axis=0)

@@ -22,7 +22,7 @@ Strata = dict[str, list[np.ndarray]]
 
 
 def interval_columns(name: str) -> tuple[str, str]:
-    """The ends of a table's main estimate are plain `low` and `high`."""
+    """The column names of an estimate's interval. A table's main estimate uses plain `low` and `high`."""
     return ("low", "high") if name.endswith(("iqm", "probability")) else (f"{name}_low", f"{name}_high")
 
 
@@ -62,11 +62,11 @@ class Pooled(NamedTuple):
     """The scores that are aggregated."""
 
     strata: Strata
-    is_normalised: bool  # as they are with a reference, or several environments
+    is_normalised: bool  # true with a reference, or with several environments
 
 
 def _spans(entries: Sequence[Entry]) -> Scales:
-    """From the worst run on each environment to the best."""
+    """The lowest and the highest score on each environment."""
     pooled: dict[str, list[float]] = {}
     for entry in entries:
         pooled.setdefault(entry.env, []).extend(entry.scores)
@@ -74,7 +74,7 @@ def _spans(entries: Sequence[Entry]) -> Scales:
 
 
 def pooled(entries: Sequence[Entry], reference: Scales | None) -> Pooled:
-    """Over the environments where a run of ours has a score, for the settings that have scores on all of them."""
+    """Collects scores on the environments where our runs have any, for the settings with scores on all of them."""
     envs = list(_spans([entry for entry in entries if not entry.is_peer]))
     settings = _by_setting(entries)
     complete = [name for name, scores in settings.items() if envs and scores.keys() >= set(envs)]

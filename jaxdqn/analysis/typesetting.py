@@ -1,4 +1,4 @@
-"""A report's tables as files: CSV with every digit, and Markdown and LaTeX as a paper shows them."""
+"""Writes a report's tables: CSV with every digit, and Markdown and LaTeX rounded as for a paper."""
 
 import math
 import re
@@ -20,7 +20,7 @@ TITLES = {
     "probability": "Probability",
 }
 
-_MOST_ACROSS = 6  # environments. More go down the page
+_MAX_ENV_COLUMNS = 6  # with more environments than this and than settings, each gets a row instead
 
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -42,7 +42,7 @@ _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
 
 
 def _interval(row: pd.Series, name: str) -> str:
-    """To three digits of the largest of the three, and in whole numbers above that."""
+    """Formats "value [low, high]". The largest of the three gets three significant digits, or all its whole digits."""
     value, low, high = (row[column] for column in (name, *interval_columns(name)))
     if not math.isfinite(value):
         return "–"
@@ -52,18 +52,18 @@ def _interval(row: pd.Series, name: str) -> str:
     return f"{middle} [{', '.join(ends)}]" if math.isfinite(low) else middle
 
 
-def _marks(row: pd.Series) -> str:
+def _failure_note(row: pd.Series) -> str:
     counts = [f"{row[name]} {name}" for name in ("diverged", "unfinished") if row.get(name)]
     return f" ({', '.join(counts)})" if counts else ""
 
 
 def for_reading(table: pd.DataFrame) -> pd.DataFrame:
-    """Text, with each estimate and its interval in one cell. Scores are settings against environments."""
+    """Formats a table as text, with an estimate and its interval per cell. Scores become settings by environments."""
     if table.empty:
         return table
     if "env" in table:
-        cells = table.assign(cell=[_interval(row, "iqm") + _marks(row) for _, row in table.iterrows()])
-        is_long = table.env.nunique() > max(table.setting.nunique(), _MOST_ACROSS)
+        cells = table.assign(cell=[_interval(row, "iqm") + _failure_note(row) for _, row in table.iterrows()])
+        is_long = table.env.nunique() > max(table.setting.nunique(), _MAX_ENV_COLUMNS)
         down, across = ("env", "setting") if is_long else ("setting", "env")
         wide = cells.pivot_table(index=down, columns=across, values="cell", aggfunc="first", sort=False)
         return wide.fillna("–").reset_index(names="Environment" if is_long else "Setting", allow_duplicates=True)
@@ -83,7 +83,7 @@ def _alignments(table: pd.DataFrame) -> list[str]:
 
 
 def _in_markdown(text: str) -> str:
-    """An interval's brackets stay as they are. The dot and the colon of an address would make it a link."""
+    """Escapes Markdown, including the dot and colon that would make an address a link. Intervals are left alone."""
     if re.fullmatch(r"[−\d.]+ \[[−\d., ]+\]( \([\w, ]+\))?", text):
         return text
     return re.sub(r"[\\`*_\[\]<>|&~$@!:]|(?<=www)\.", r"\\\g<0>", text)
@@ -103,20 +103,20 @@ def _latex_character(character: str) -> str:
 
 
 def _in_latex(text: str) -> str:
-    """Braces keep `--` from joining into a dash, and `[` or `*` from being read by the row before."""
+    """Escapes LaTeX. Braces keep `--` from becoming a dash, and a leading `[` or `*` from joining the previous row."""
     escaped = re.sub(r"-(?=-)", "-{}", "".join(map(_latex_character, unicodedata.normalize("NFKC", text))))
     return f"{{{escaped}}}" if escaped.lstrip().startswith(("[", "*", "(")) else escaped
 
 
 def latex(table: pd.DataFrame) -> str:
-    """A `tabular`, with the rules of the booktabs package."""
+    """Formats a table as a LaTeX `tabular`, with the rules of the booktabs package."""
     header, *rows = (f"{' & '.join(row)} \\\\" for row in _rows(table, _in_latex))
     begin = f"\\begin{{tabular}}{{{''.join(_alignments(table))}}}"
     return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def write_table(table: pd.DataFrame, stem: Path) -> list[Path]:
-    """As `stem`.csv, .md and .tex."""
+    """Writes `stem`.csv, .md and .tex, and returns their paths."""
     shown, cells = for_reading(table), table.astype(object).where(table.notna(), None)
     contents = {
         "csv": as_csv([table.columns, *cells.itertuples(index=False)]),

@@ -1,4 +1,4 @@
-"""`jaxdqn.export`: a saved policy as ONNX, by way of jax2onnx. What is written has been run and compared first."""
+"""`jaxdqn.export`: converts a saved policy to ONNX with jax2onnx, and checks the model's outputs before writing it."""
 
 import importlib.util
 import logging
@@ -30,15 +30,15 @@ OPSET = 21
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
-    """jax2onnx replaces `jnp.cumsum` for good, which would change later traces, and logs each plugin that it skips."""
+def _without_side_effects() -> Iterator[None]:
+    """Undoes jax2onnx's patch of `jnp.cumsum`, which would change later traces, and mutes its plugin logs."""
     quiet = mock.patch.object(logging.root, "handlers", [logging.NullHandler()])
     with mock.patch.dict(vars(jnp)), quiet, warnings.catch_warnings(action="ignore"):
         yield
 
 
 def _one_row(interface: Interface) -> Flat:
-    """A network may take `len` of its input, so it is traced for one row. `vmap` then frees the batch size."""
+    """Traces the policy for one row, since a network may take `len` of its input. `vmap` later allows any batch."""
 
     def row(*arrays: jax.Array) -> list[jax.Array]:
         outputs = interface({name: x[None] for name, x in zip(interface.inputs, arrays, strict=True)})
@@ -50,7 +50,7 @@ def _one_row(interface: Interface) -> Flat:
 
 def _converted(interface: Interface, flat: Flat) -> Any:
     (batch,) = jax.export.symbolic_shape("batch")
-    with _contained():
+    with _without_side_effects():
         import jax2onnx
 
         return jax2onnx.to_onnx(
@@ -64,11 +64,11 @@ def _converted(interface: Interface, flat: Flat) -> Any:
 
 
 def _check(content: bytes, interface: Interface, tolerance: float, unit: float) -> None:
-    """Values may be small sums of terms that are as large as the network's `unit`."""
+    """Raises unless ONNX Runtime matches JAX. The tolerance scales with `unit`, as large terms may sum to a small Q."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # a failure is raised as well
+    options.log_severity_level = 4  # no logging, since a failure also raises
     session, example = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"]), interface.example()
     found = dict(zip(interface.outputs, session.run(interface.outputs, example), strict=True))
     with jax.default_matmul_precision("highest"):

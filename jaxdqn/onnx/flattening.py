@@ -1,7 +1,6 @@
-"""A function as one list of simple operations, which is what a converter to another runtime copes with best.
+"""Rewrites a function as one flat jaxpr of simple operations, which converters to other runtimes handle best.
 
-Calls are inlined, loops are written out, all that does not depend on the arguments is computed, and 16-bit floats are
-widened.
+Calls are inlined, loops are unrolled, constants are folded, and 16-bit floats are widened to 32 bits.
 """
 
 import functools
@@ -32,7 +31,7 @@ def _bind(primitive: Any, params: dict[str, Any], *inputs: Any) -> Arrays:
     return list(results) if primitive.multiple_results else [results]
 
 
-def _needed(jaxpr: Any) -> list[Any]:
+def _live_equations(jaxpr: Any) -> list[Any]:
     wanted, kept = {var for var in jaxpr.outvars if isinstance(var, Var)}, []
     for equation in reversed(jaxpr.eqns):
         if not wanted.isdisjoint(equation.outvars):
@@ -52,7 +51,7 @@ class _Interpreter:
             x = values[atom] if isinstance(atom, Var) else np.asarray(atom.val, atom.aval.dtype)
             return x.astype(np.float32) if _is_half(getattr(x, "dtype", None)) else x
 
-        for equation in _needed(jaxpr):
+        for equation in _live_equations(jaxpr):
             values.update(zip(equation.outvars, self._apply(equation, list(map(read, equation.invars))), strict=True))
         return list(map(read, jaxpr.outvars))
 
@@ -70,9 +69,11 @@ class _Interpreter:
 
 
 def flattened(function: Callable[..., Arrays], *likes: Any) -> Flat:
-    """Of a function from arrays shaped as `likes` to a list of arrays."""
-    with jax.disable_jit():  # which writes out each `scan`
+    """Flattens `function`, which takes arrays shaped like `likes` and returns a list of arrays."""
+    with jax.disable_jit():  # this unrolls each `scan`
         nested = jax.make_jaxpr(function)(*likes)
     interpreter = _Interpreter()
     flat = jax.make_jaxpr(lambda *arguments: interpreter.run(nested, arguments))(*likes)
-    return Flat(jaxpr_as_fun(flat.replace(jaxpr=flat.jaxpr.replace(eqns=_needed(flat.jaxpr)))), interpreter.has_widened)
+    return Flat(
+        jaxpr_as_fun(flat.replace(jaxpr=flat.jaxpr.replace(eqns=_live_equations(flat.jaxpr)))), interpreter.has_widened
+    )

@@ -1,4 +1,4 @@
-"""A policy as a function from named arrays to named arrays, for a runtime that knows no trees."""
+"""A policy as a function from named arrays to named arrays, for a runtime without pytrees."""
 
 import math
 from typing import Any
@@ -22,7 +22,7 @@ def _names(stem: str, structure: Any) -> list[str]:
 
 
 class Interface:
-    """The carry is one array [batch, width] of floats, which is all zeros when an episode begins."""
+    """A policy's named inputs and outputs. The carry is one float array [batch, width], zero as an episode begins."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._spec, single = policy, policy.q_function.spec, policy.q_function.single
@@ -53,18 +53,18 @@ class Interface:
         return Carry(jax.tree.unflatten(structure, state), last_action, jnp.zeros(len(packed), jnp.float32))
 
     def __call__(self, inputs: Named) -> Named:
-        obs = [leaf.arrange(inputs[name]) for name, leaf in zip(self._observations, self._taken(), strict=True)]
+        obs = [leaf.arrange(inputs[name]) for name, leaf in zip(self._observations, self._input_leaves(), strict=True)]
         carry = self._unpacked(inputs["carry"]) if self._carry else ()
         answer = self._policy.answer(carry, self._structure.unflatten(obs), inputs.get("reward"))
         carries = [self._packed(answer.carry)] if self._carry else []
         return dict(zip(self.outputs, [*jax.tree.leaves(answer.actions), answer.q, *carries], strict=True))
 
-    def _taken(self) -> list[Leaf]:
-        """Where it is not known how the environment lays a screen out, it is taken with its channels last."""
+    def _input_leaves(self) -> list[Leaf]:
+        """The observation's leaves. If the environment's layout of a screen is unknown, its channels come last."""
         return [leaf if self._spec.given else leaf._replace(trailing=0) for leaf in self._spec.leaves]
 
     def example(self) -> Named:
-        """A few rows of inputs, in the middle of an episode."""
+        """A small batch of example inputs, as from the middle of an episode."""
         arrays = probe_observations(self._spec, self._policy.weights)
         inputs = dict(zip(self._observations, arrays, strict=True))
         inputs |= {name: np.ones((len(arrays[0]), *x.shape)) for name, x in self.inputs.items() if name not in inputs}

@@ -1,6 +1,6 @@
-"""The operations that jax2onnx lacks, or gets wrong with a free batch size, in terms of those that it converts.
+"""Rewrites primitives that jax2onnx lacks, or gets wrong with a symbolic batch size, using those that it converts.
 
-Each takes its primitive's operands and parameters.
+Each function takes its primitive's operands and parameters.
 """
 
 import functools
@@ -36,14 +36,14 @@ def _pad(x: jax.Array, value: Any, padding_config: Sequence[tuple[int, int, int]
 
 
 def _convolve(x: jax.Array, w: jax.Array, lhs_dilation: Sequence[int], **params: Any) -> Arrays:
-    """A transposed convolution is a plain one, of an image with zeros between its pixels."""
+    """Rewrites a transposed convolution as a plain convolution of an image with zeros between its pixels."""
     gaps = dict(zip(params["dimension_numbers"].lhs_spec[2:], lhs_dilation, strict=True))
     (x,) = _pad(x, np.zeros((), x.dtype), [(0, 0, gaps.get(axis, 1) - 1) for axis in range(x.ndim)])
     return [lax.conv_general_dilated_p.bind(x, w, lhs_dilation=(1,) * len(gaps), **params)]
 
 
 def _product(x: jax.Array, y: jax.Array, dimension_numbers: Any, **params: Any) -> Arrays:
-    """An outer product is given an axis of one term to sum over."""
+    """Rewrites an outer product as a `dot_general` that contracts a new axis of size 1."""
     summed, paired = dimension_numbers
     if not summed[0]:
         summed, x, y = ((x.ndim,), (y.ndim,)), lax.expand_dims(x, [x.ndim]), lax.expand_dims(y, [y.ndim])
@@ -59,7 +59,7 @@ def _unstack(x: jax.Array, axis: int) -> Arrays:
 
 
 def _pool(combine: Callable[..., jax.Array], neutral: float, x: jax.Array, **window: Any) -> Arrays:
-    """By shifted slices, an axis at a time. Runtimes pool over at most three axes, and `vmap` would add one."""
+    """Pools by combining shifted slices, axis by axis. Runtimes pool over at most three axes, and `vmap` adds one."""
     pads = [(*ends, gaps - 1) for ends, gaps in zip(window["padding"], window["base_dilation"], strict=True)]
     (x,) = _pad(x, np.asarray(neutral, x.dtype), pads)
     sizes = zip(window["window_dimensions"], window["window_strides"], window["window_dilation"], strict=True)

@@ -23,15 +23,15 @@ from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
 from jaxdqn.training.loop import TrainState
 
-_NO_FINAL = "A run saves none at its end under checkpoint.final=false."
+_NO_FINAL_HINT = "A run saves none at its end under checkpoint.final=false."
 
 
 class Snapshot(NamedTuple):
-    """A run at one moment."""
+    """A run's training state at one checkpoint."""
 
     step: int  # the environment steps so far
-    iteration: int  # the next to give `Trainer.step`. It is negative during the warm-up
-    state: TrainState  # of NumPy arrays
+    iteration: int  # the next iteration to pass to `Trainer.step`; negative during the warm-up
+    state: TrainState  # its leaves are NumPy arrays
     policy: Policy
 
 
@@ -45,12 +45,14 @@ def find_checkpoint(directory: Path, manifest: Manifest, run: int, at: At) -> Ch
             if catalog.is_sound(checkpoint):
                 step, end = checkpoint.iteration * size, manifest.runs[run].step or 0
                 if at == "last" and checkpoint is saved[-1] and step < end:
-                    message = f"run {run} reached step {end}, but its last checkpoint is from step {step}. {_NO_FINAL}"
+                    message = (
+                        f"run {run} reached step {end}, but its last checkpoint is from step {step}. {_NO_FINAL_HINT}"
+                    )
                     warnings.warn(message, stacklevel=3)
                 return checkpoint
             warnings.warn(f"{catalog.root / checkpoint.folder} is damaged, and is passed over.", stacklevel=3)
     if at == "last" or not saved:
-        raise InputError(f"run {run} has no sound checkpoint in {directory}. {'' if saved else _NO_FINAL}".strip())
+        raise InputError(f"run {run} has no sound checkpoint in {directory}. {'' if saved else _NO_FINAL_HINT}".strip())
     steps = ", ".join(map(str, sorted({checkpoint.iteration * size for checkpoint in saved})[-20:]))
     raise InputError(f"run {run} has no sound checkpoint from step {at}. The latest are from {steps}.")
 
@@ -58,7 +60,7 @@ def find_checkpoint(directory: Path, manifest: Manifest, run: int, at: At) -> Ch
 def _program(manifest: Manifest, run: int, overrides: Overrides) -> Program:
     point = manifest.point(run)
     table = with_objects(point.values, point, flatten(nest(overrides or {})))
-    # These hold no state, so they need not be at hand.
+    # The evaluation's measure and the loss hold no state, so the user need not pass them again.
     table = table | {"eval": table["eval"] | {"measure": None}}
     if any(map(is_unnamed, flatten(table["agent"]["loss"]).values())):
         table["agent"] = table["agent"] | {"loss": "auto"}
@@ -66,7 +68,7 @@ def _program(manifest: Manifest, run: int, overrides: Overrides) -> Program:
 
 
 def _is_edited(directory: Path, manifest: Manifest, run: int, program: Program) -> bool:
-    """By the probe of its saved policy. Until it has one, only the shapes of the arrays can be compared."""
+    """Whether the network disagrees with the saved policy's probe. With no policy yet, only shapes can be checked."""
     if policies.is_lost(directory, run):
         return False
     saved = policies.load(directory, manifest, run)
@@ -83,9 +85,9 @@ def load_checkpoint(
     at: At = "last",
     allow_code_change: bool = False,
 ) -> Snapshot:
-    """A run's newest checkpoint, or the one `at` a step: both networks, the optimiser, replay and the environments.
+    """Loads a run's newest checkpoint, or the one `at` a step: both networks, the optimiser, replay and environments.
 
-    `overrides` passes again any of your own objects that cannot be imported, as for `load_policy`.
+    `overrides` supplies any of your own objects that cannot be imported, as for `load_policy`.
     """
     path = Path(directory).expanduser()
     manifest = manifest_with_objects(directory)

@@ -1,4 +1,4 @@
-"""The user's own objects in stored settings: made again where that is possible, and otherwise passed again."""
+"""Puts the user's objects back into stored settings: rebuilt where possible, and otherwise passed in again."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ _FAMILIES: dict[str, type[Part]] = {"agent.kind": Agent} | {
 }
 
 
-def _is_users(key: str, saved: Any) -> bool:
+def _is_user_code(key: str, saved: Any) -> bool:
     """Whether the saved value stands for code of the user's, which may have to be passed again."""
     if key not in _FAMILIES:
         return is_reference(saved)
@@ -27,13 +27,13 @@ def _is_users(key: str, saved: Any) -> bool:
     return registered is None or not registered.__module__.startswith("jaxdqn.")
 
 
-def _from_instance(key: str, part: Part, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The code that a part brings. Its other settings must be the saved ones, where they were given."""
+def _user_code_in(key: str, part: Part, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's classes and objects in `part`, by dotted key. Its other given settings must match the saved ones."""
     code: dict[str, Any] = {f"{key}.kind": type(part)} if f"{key}.kind" in saved else {}
     for name, value in vars(part).items():
         inner = f"{key}.{name}"
         if f"{inner}.kind" in _FAMILIES and isinstance(value, Part) and name in part.given():
-            code |= _from_instance(inner, value, saved)
+            code |= _user_code_in(inner, value, saved)
         elif is_reference(saved.get(inner)):
             code[inner] = value
         elif inner in saved and name in part.given() and to_table(value) not in (saved[inner], "auto"):
@@ -41,15 +41,15 @@ def _from_instance(key: str, part: Part, saved: Mapping[str, Any]) -> dict[str, 
     return code
 
 
-def _passed_again(overrides: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The user's objects, by the dotted key that each fills. Any other override is refused."""
+def _objects_from_overrides(overrides: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's objects in `overrides`, by the dotted key that each fills. Any other override is refused."""
     code: dict[str, Any] = {}
     for key, value in overrides.items():
         places = [f"{key}.kind"] if isinstance(value, Part) else [f"{key}.module", f"{key}.kind", key]
-        holds_code = any(_is_users(k, v) for k, v in saved.items() if k.startswith(f"{key}."))
-        place = next((place for place in places if place in saved and _is_users(place, saved[place])), None)
+        holds_code = any(_is_user_code(k, v) for k, v in saved.items() if k.startswith(f"{key}."))
+        place = next((place for place in places if place in saved and _is_user_code(place, saved[place])), None)
         if isinstance(value, Part) and holds_code:
-            code |= _from_instance(key.removesuffix(".kind"), value, saved)
+            code |= _user_code_in(key.removesuffix(".kind"), value, saved)
         elif place:
             code[place] = value
         else:
@@ -61,7 +61,7 @@ def _passed_again(overrides: Mapping[str, Any], saved: Mapping[str, Any]) -> dic
 
 
 def unnamed_objects(settings: Part | Mapping[str, Any], stored: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key, the objects in `settings` that their `stored` table can only describe."""
+    """The objects in `settings` that the `stored` table describes but cannot import, by dotted key."""
     live: Mapping[str, Any] = vars(settings) | {"kind": type(settings)} if isinstance(settings, Part) else settings
     found = {}
     for name in stored.keys() & live.keys():
@@ -73,10 +73,10 @@ def unnamed_objects(settings: Part | Mapping[str, Any], stored: Mapping[str, Any
 
 
 def with_objects(table: Mapping[str, Any], point: StoredPoint, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Some of a point's stored settings, with objects from the dotted `overrides`, this process, or recipes."""
+    """Returns the stored settings `table`, with objects from the dotted `overrides`, this process, or recipes."""
     saved = flatten(table)
     at_hand = {key: thing for key, thing in point.objects.items() if key in saved}
-    objects = at_hand | _passed_again(overrides, saved)
+    objects = at_hand | _objects_from_overrides(overrides, saved)
     for key in (point.recipes.keys() & saved.keys()) - objects.keys():
         with under(key.removesuffix(".module")):
             objects[key] = recipes.read(point.recipes[key])

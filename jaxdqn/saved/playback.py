@@ -1,4 +1,4 @@
-"""Saved policies at work: scoring them, and recording one as a GIF."""
+"""Plays saved policies, to score them or to record a GIF."""
 
 import functools
 import os
@@ -32,7 +32,7 @@ from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
 from jaxdqn.training.evaluation import FINAL_EPISODES, Episodes, Evaluation, evaluate
 
-SLOWEST_GIF, FASTEST_GIF = 0.1, 50  # frames a second. Browsers slow down a faster one
+SLOWEST_GIF, FASTEST_GIF = 0.1, 50  # frames a second. Browsers slow down a faster GIF
 
 
 def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Policy) -> Env:
@@ -44,7 +44,7 @@ def _environment(manifest: Manifest, run: int, overrides: Overrides, policy: Pol
             and not is_unnamed(stored["id"])
             and prefix_of(changes["id"]) != prefix_of(stored["id"])
         ):
-            at_hand = at_hand | {"params": {}, "options": {}, "workers": 0}  # another suite has others
+            at_hand = at_hand | {"params": {}, "options": {}, "workers": 0}  # these are specific to a suite
         env = Env.of(nest(changes, at_hand)).resolve()
         if difference := env.build(1).spec.difference(policy.q_function.spec):
             raise InputError(f"has other observations or actions than the policy, which was trained with {difference}.")
@@ -79,8 +79,8 @@ def score(
 ) -> pd.DataFrame:
     """Plays saved policies without learning: one row for each of `runs`, or for each run that has a policy.
 
-    Each plays `episodes`, or else `eval.episodes` if `overrides` has it, or else 100. They are not the episodes
-    of any evaluation in training, so they give a fair score to the policy `at="best"`.
+    `episodes` defaults to `eval.episodes` if `overrides` has it, and otherwise to 100. The episodes differ from those
+    of every evaluation in training, so they give a fair score to the policy `at="best"`.
     """
     _check(epsilon, overrides, "eval.episodes", "eval.max_steps")
     changes = nest(overrides or {}).get("eval", {})
@@ -97,20 +97,20 @@ def score(
             return False
 
     runs = [] if runs is None else list(runs)
-    # If none has, the first says why.
+    # If no run has a policy, loading run 0 raises the error that says why.
     runs = runs or [run for run in range(len(manifest.runs)) if has_policy(run)] or [0]
     by_point: dict[int, list[int]] = {}
     for run in runs:
         by_point.setdefault(manifest.runs[manifest.check_number(run, path)].setting, []).append(run)
 
     rows = {}
-    for point, own in by_point.items():  # one compilation for each, freed before the next
-        policy = open_policy(path, manifest, own[0], at, overrides, allow_code_change)
-        env = _environment(manifest, own[0], overrides, policy)
+    for point, point_runs in by_point.items():  # one compilation per point, freed before the next
+        policy = open_policy(path, manifest, point_runs[0], at, overrides, allow_code_change)
+        env = _environment(manifest, point_runs[0], overrides, policy)
         with under("eval"):
             settings = Evaluation().update(manifest.settings[point].values["eval"] | changes)
         player = jax.jit(functools.partial(_play_episodes, env, policy.q_function, settings, epsilon))
-        for run in own:
+        for run in point_runs:
             stored = manifest.runs[run]
             weights = policies.load(path, manifest, run, at).weights
             played = jax.device_get(player(weights, jax.random.fold_in(jax.random.key(seed), stored.seed)))

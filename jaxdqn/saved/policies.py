@@ -1,4 +1,4 @@
-"""`jaxdqn.load_policy`: a saved policy, with the very network that it was trained as."""
+"""`jaxdqn.load_policy`: loads a saved policy, and checks that its network computes what it did in training."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ from jaxdqn.store.policy_file import SavedPolicy
 
 def _agent(table: Mapping[str, Any], point: StoredPoint, overrides: Mapping[str, Any]) -> Agent:
     settings = with_objects({"agent": table}, point, overrides)["agent"]
-    # An agent with a `q_function` of its own was saved whole, but a loss or the like that is not at hand is no matter.
+    # An agent that overrides `q_function` was saved whole, but can act without its loss or other unimportable extras.
     needed = {
         name: value
         for name, value in settings.items()
@@ -68,7 +68,7 @@ def _rebuild(saved: SavedPolicy, point: StoredPoint, overrides: Mapping[str, Any
 
 
 def _in_trained_form(agent: Agent, saved: SavedPolicy) -> Agent:
-    """A Linen class and an instance of it name their weights differently, and either may be passed for the other."""
+    """Converts a Linen class to an instance, or the reverse, to match training: the two name weights differently."""
     if not isinstance(agent.network, Custom):
         return agent
     module, was_instance = lookup(agent.network.module), "_Adopt_0" in saved.weights.params.get("torso", {})
@@ -83,7 +83,7 @@ def _in_trained_form(agent: Agent, saved: SavedPolicy) -> Agent:
 
 
 def _is_edited(saved: SavedPolicy, q_function: QFunction) -> bool:
-    """Format 1 has no probe. There, the shapes of the weights are all that can be compared."""
+    """Whether the network disagrees with the saved probe. Format 1 has none, so weight shapes are compared."""
     try:
         if saved.probe:
             values = jax.jit(lambda *arguments: probe_values(q_function, saved.spec, *arguments))
@@ -92,9 +92,9 @@ def _is_edited(saved: SavedPolicy, q_function: QFunction) -> bool:
             spec = dataclasses.replace(saved.spec, structure=jax.tree.structure(0))
             fresh = jax.eval_shape(dataclasses.replace(q_function, spec=spec).init, jax.random.key(0))
             return jax.tree.map(lambda x: x.shape, fresh.params) != jax.tree.map(np.shape, saved.weights.params)
-    except flax.errors.FlaxError:  # it asks for weights that the policy does not have
+    except flax.errors.FlaxError:  # the network asks for weights that the policy does not have
         return True
-    except (AttributeError, TypeError, KeyError):  # it needs the environment's own class of observations
+    except (AttributeError, TypeError, KeyError):  # the network needs the environment's observation class
         return False
     return False
 
@@ -109,7 +109,7 @@ def edited(directory: Path, run: int) -> InputError:
 def open_policy(
     directory: Path, manifest: Manifest, run: int, at: At, overrides: Overrides, allow_code_change: bool
 ) -> Policy:
-    """`overrides` outside `agent` are left to the caller."""
+    """Loads a policy and checks its code. `overrides` outside `agent` are left to the caller."""
     saved, point = policies.load(directory, manifest, run, at), manifest.point(run)
     given = flatten({"agent": nest(overrides or {}).get("agent", {})})
     q_function = _in_trained_form(_rebuild(saved, point, given), saved).q_function(saved.spec)
@@ -126,14 +126,14 @@ def load_policy(
     at: At = "last",
     allow_code_change: bool = False,
 ) -> Policy:
-    """A run's policy: the last, or with `eval.keep` the one `at="best"` or at a step.
+    """Loads a run's last policy or, if `eval.keep` saved it, the one `at="best"` or at a step.
 
-    Your own network, core, head or agent is imported. One that cannot be, such as a class in a notebook, comes with
-    the `Result` of `run` as `directory`, or is passed again, as in `overrides={"agent.network": MyNet()}`. It is
+    Your own network, core, head or agent is imported. If it cannot be, as with a class in a notebook, give the `Result`
+    of `run` as `directory`, or pass the object again, as in `overrides={"agent.network": MyNet()}`. The policy is
     refused unless it computes what it did in training.
     """
     for key in flatten(nest(overrides or {})):
-        # `env.id` is how `score` is given an unnamed environment, and the same overrides may serve both.
+        # `env.id` is allowed so that the same overrides work for `score`, which may need an unimportable environment.
         if key.partition(".")[0] != "agent" and key != "env.id":
             raise InputError("has no effect on a saved policy.", key)
     path = Path(directory).expanduser()

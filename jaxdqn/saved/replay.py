@@ -1,4 +1,4 @@
-"""`jaxdqn.load_replay`: a checkpoint's replay, read a piece at a time by the code that training reads it with."""
+"""`jaxdqn.load_replay`: reads a checkpoint's replay buffer in pieces, with the same code that training uses."""
 
 import dataclasses
 import functools
@@ -34,23 +34,23 @@ PIECE_BYTES = 1 << 26
 
 
 class Transitions(NamedTuple):
-    """Single steps, as NumPy arrays [rows, ...], in order of `time` and then of `env`."""
+    """One-step transitions, as NumPy arrays [rows, ...], in order of `time` and then of `env`."""
 
-    time: np.ndarray  # the steps that its environment had taken before it
-    env: np.ndarray  # which of the run's environments
+    time: np.ndarray  # the number of steps that the environment had taken before this one
+    env: np.ndarray  # the environment's index within the run
     obs: PyTree  # as the agent saw it, with any stack of frames
     action: PyTree  # as the environment takes it
-    action_index: np.ndarray  # its column in `policy.q`
+    action_index: np.ndarray  # the action's column in `policy.q`
     reward: np.ndarray  # in the environment's units, after any `agent.reward_clip`
     terminated: np.ndarray
     truncated: np.ndarray
-    next_obs: PyTree  # the true successor
-    has_next_obs: np.ndarray  # false where replay did not keep it, and it is zeros
+    next_obs: PyTree  # the true next observation, before any reset
+    has_next_obs: np.ndarray  # false where replay did not keep `next_obs`, which is then zeros
 
 
 @dataclasses.dataclass(frozen=True)
 class _OnDisk:
-    """Stands for an array in `replay.storage.take`, and reads only the rows that are taken."""
+    """Stands in for an array in `replay.storage.take`, and reads only the requested rows from disk."""
 
     array: Any  # a TensorStore
     index: Any = None
@@ -75,15 +75,15 @@ class _Reader:
     reward_scale: float
 
     @functools.cached_property
-    def _likes(self) -> ReplayState:
+    def _shapes(self) -> ReplayState:
         return jax.eval_shape(lambda: self.replay.init(self.spec))
 
     def layout(self) -> dict[str, Any]:
-        tree = {"agent": {"memory": self._likes}}
+        tree = {"agent": {"memory": self._shapes}}
         return dict(zip(array_names(tree), jax.tree.leaves(tree), strict=True))
 
     def state(self, stored: dict[str, Any]) -> ReplayState:
-        structure: Any = jax.tree.structure(self._likes)
+        structure: Any = jax.tree.structure(self._shapes)
         return structure.unflatten(_OnDisk(stored[name]) for name in self.layout())
 
     def pieces(self, state: ReplayState, size: int) -> Iterator[Transitions]:
@@ -121,7 +121,7 @@ def _reader(manifest: Manifest, run: int, checkpoint: Checkpoint, overrides: Ove
     agent = point.values["agent"]
     if "replay" not in agent:
         raise InputError(f"run {run} has no replay. `load_checkpoint` gives all that its agent keeps.")
-    # The agent's objects are not needed, but the same overrides may serve `load_checkpoint`.
+    # The agent's overrides are ignored, not refused, so that the same overrides work for `load_checkpoint`.
     given = {key: value for key, value in flatten(nest(overrides or {})).items() if key.partition(".")[0] != "agent"}
     settings = with_objects({"env": point.values["env"]}, point, given)["env"]
     with under("env"):
@@ -142,10 +142,10 @@ def load_replay(
     at: At = "last",
     rows: int | None = None,
 ) -> Iterator[Transitions]:
-    """The replay of a run's newest checkpoint, or of the one `at` a step, oldest first.
+    """Yields the transitions in the replay of a run's newest checkpoint, or of the one `at` a step, oldest first.
 
-    It comes in pieces of `rows` transitions, by default of about 64 MB, so memory does not grow with its capacity.
-    `overrides={"env.id": ...}` passes again an environment that cannot be imported.
+    Each piece has `rows` transitions, by default about 64 MB, so memory does not grow with the replay's capacity.
+    `overrides={"env.id": ...}` supplies an environment that cannot be imported.
     """
     if rows is not None and not (isinstance(rows, int | np.integer) and rows >= 1):
         raise bad_value("rows", rows, "expected a count of 1 or more.")

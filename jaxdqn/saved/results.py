@@ -15,13 +15,13 @@ from jaxdqn.store.manifest import Manifest, read_manifest
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The tables of some runs of a directory. It can be given wherever that directory can.
+    """The tables of some runs of a directory. A `Result` can be passed wherever that directory can.
 
-    One from `run` also brings your objects that cannot be imported, such as a notebook's classes, unless it is pickled.
+    A `Result` from `run` also holds your unimportable objects, such as a notebook's classes. Pickling drops them.
     """
 
     path: Path  # the directory
-    runs: list[int]  # their numbers
+    runs: list[int]  # the runs' numbers
     manifest: Manifest = dataclasses.field(repr=False)
     _history: RecordedRows = dataclasses.field(repr=False)
     _objects: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict, repr=False)  # by point, then by key
@@ -41,7 +41,7 @@ class Result:
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each run and logging point, as in metrics.csv. Empty cells are NaN."""
-        rows = [row for own in self._history.rows.values() for row in own]
+        rows = [row for run_rows in self._history.rows.values() for row in run_rows]
         names = dict.fromkeys(["run", "step", *self.manifest.columns, *(name for row in rows for name in row)])
         table = pd.DataFrame(rows, columns=list(names))
         table = table.astype({name: float for name in table if table[name].dtype == object})
@@ -49,7 +49,7 @@ class Result:
 
 
 def manifest_with_objects(directory: str | os.PathLike[str]) -> Manifest:
-    """The manifest as it stands now, with the objects that `directory` brings if it is a `Result`."""
+    """Reads the current manifest. If `directory` is a `Result`, its live objects are attached to the points."""
     manifest = read_manifest(directory)
     if isinstance(directory, Result):
         for index, point in enumerate(manifest.settings):
@@ -58,7 +58,7 @@ def manifest_with_objects(directory: str | os.PathLike[str]) -> Manifest:
 
 
 def load_result(directory: str | os.PathLike[str], runs: Sequence[int] | None = None) -> Result:
-    """The tables of `runs`, or of all, as they stand now. Training may be going on."""
+    """Loads the current tables of `runs`, or of all runs. Training may still be going on."""
     path = Path(directory).expanduser()
     manifest = read_manifest(path)
     chosen = list(range(len(manifest.runs))) if runs is None else [manifest.check_number(run, path) for run in runs]

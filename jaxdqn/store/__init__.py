@@ -1,1 +1,1 @@
-"""What is on disk, and its migrations. It knows arrays and tables, not devices."""
+"""The files of a run directory, and their migrations. This package deals with arrays and tables, not devices."""

@@ -1,6 +1,6 @@
-"""Named NumPy arrays as an Orbax checkpoint, written by one host without a word to the others.
+"""Writes named NumPy arrays as an Orbax checkpoint, from one host and without synchronising with the others.
 
-Orbax's `save` has barriers, at which a host that failed would leave the rest waiting. Its handler has none.
+Orbax's `save` has barriers, at which a failed host would leave the others waiting, so its handler is called directly.
 """
 
 import itertools
@@ -33,11 +33,11 @@ _CODECS = [
 
 
 def _chunk_shape(x: np.ndarray) -> list[int]:
-    """Whole trailing axes and a slice of the next, so that each chunk is one stretch of `x` in memory."""
+    """A chunk shape of whole trailing axes and a slice of the next, so that each chunk is contiguous in memory."""
     shape, room = [], _CHUNK_BYTES // x.itemsize
     for size in reversed(x.shape):
         pieces = -(-size // room)
-        shape.append(-(-size // pieces))  # of equal size, since the last chunk is padded
+        shape.append(-(-size // pieces))  # pieces of equal size, since the last chunk is padded
         room = max(1, room // size)
     return shape[::-1]
 
@@ -50,8 +50,8 @@ def _chunks(x: np.ndarray) -> Iterator[tuple[slice, ...]]:
 
 
 @contextmanager
-def _plainly_named(folder: Path) -> Iterator[Path]:
-    """Orbax takes brackets for a pattern and TensorStore a backslash for a separator, so odd paths go by a link."""
+def _safe_path(folder: Path) -> Iterator[Path]:
+    """Yields `folder`, or a symlink if its path is unsafe: Orbax globs brackets, and TensorStore splits at `\\`."""
     if re.fullmatch(r"[\w/.+=, -]+", str(folder.resolve()), re.ASCII) and "__lock" not in str(folder.resolve()):
         yield folder.resolve()
         return
@@ -66,7 +66,7 @@ def _open_store(folder: Any) -> ts.KvStore:
 
 
 class _EveryHostWrites(ocp.type_handlers.NumpyHandler):
-    """Orbax's handler writes NumPy arrays on host 0 alone, taking them to be the same everywhere."""
+    """Writes NumPy arrays on any host. Orbax's handler assumes that they are replicated, and writes on host 0 only."""
 
     async def serialize(self, values: Sequence[np.ndarray], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
         store, transaction = _open_store(infos[0].parent_dir), ts.Transaction()
@@ -83,7 +83,7 @@ class _EveryHostWrites(ocp.type_handlers.NumpyHandler):
 @contextmanager
 def reading(folder: Path, names: Sequence[str]) -> Iterator[dict[str, ts.TensorStore]]:
     with ExitStack() as links:
-        stores = [_open_store(links.enter_context(_plainly_named(path))) for path in migrations.array_stores(folder)]
+        stores = [_open_store(links.enter_context(_safe_path(path))) for path in migrations.array_stores(folder)]
         if not stores:
             raise FileNotFoundError(f"{folder} has no arrays")
         store = stores[0] if len(stores) == 1 else _merged(stores)
@@ -106,7 +106,7 @@ def _bits(x: np.ndarray) -> np.ndarray:
 
 
 def _check_readable(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Compares every stored byte with `arrays`. It takes a few chunks at a time, so replay is not copied again."""
+    """Compares every stored byte with `arrays`, a few chunks at a time so that replay is not copied again."""
     with reading(folder, list(arrays)) as stored:
         chunks = ((name, index) for name, x in arrays.items() for index in _chunks(x))
         while reads := [(name, at, stored[name][at].read()) for name, at in itertools.islice(chunks, _CHUNKS_AHEAD)]:
@@ -116,7 +116,7 @@ def _check_readable(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def write(folder: Path, arrays: Mapping[str, np.ndarray], host: int) -> None:
-    """Returns once the arrays have been read back."""
+    """Writes `arrays` to a new folder, and verifies them by reading them back."""
     folder.mkdir(parents=True)
     # No device array is saved, but Orbax warns unless it has a handler for them.
     handlers = (np.ndarray, _EveryHostWrites()), (jax.Array, ocp.type_handlers.ArrayHandler())
@@ -125,13 +125,13 @@ def write(folder: Path, arrays: Mapping[str, np.ndarray], host: int) -> None:
         multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host}),
         type_handler_registry=ocp.type_handlers.create_type_handler_registry(*handlers),
     )
-    with _plainly_named(folder) as plain:
+    with _safe_path(folder) as plain:
         handler.save(epath.Path(plain), args=ocp.args.PyTreeSave(dict(arrays)))
     _check_readable(folder, arrays)
 
 
 def read(folder: Path, names: Sequence[str], rows: slice) -> dict[str, np.ndarray]:
-    """`rows` of the leading axis of each array."""
+    """Reads the slice `rows` of each array's leading axis."""
     with reading(folder, names) as stored:
         reads = {name: array[rows].read() for name, array in stored.items()}
         return {name: array.result() for name, array in reads.items()}

@@ -26,7 +26,7 @@ _UNFINISHED = ".jaxdqn-unfinished"
 _NUMBERED = re.compile(r"([0-9]{6,})(\..*)?")
 
 Layout = dict[str, tuple[str, tuple[int, ...]]]
-"""Each array's name, to its type and its shape for one run."""
+"""Maps each array's name to its dtype and its shape for one run."""
 
 
 def layout_of(named: Mapping[str, Any]) -> Layout:
@@ -34,7 +34,7 @@ def layout_of(named: Mapping[str, Any]) -> Layout:
 
 
 class Share(pydantic.BaseModel):
-    """What one host wrote."""
+    """The part of a checkpoint that one host wrote."""
 
     name: str = pydantic.Field(pattern=r"^state(-\d+)?$")
     runs: list[int]  # in the order of the arrays' leading axis
@@ -42,10 +42,10 @@ class Share(pydantic.BaseModel):
 
 
 class Checkpoint(pydantic.BaseModel):
-    folder: str  # a copy that the user made under another name is not ours
+    folder: str  # the folder's name when written, so that a user's copy under another name is ignored
     iteration: int
     arrays: Layout
-    metrics: list[str]  # what the tally's entries are
+    metrics: list[str]  # the names of the tally's entries
     shares: list[Share] = []
 
     @property
@@ -54,7 +54,7 @@ class Checkpoint(pydantic.BaseModel):
 
     @property
     def layout(self) -> Layout:
-        """By today's names."""
+        """`arrays`, with old array names migrated to the current ones."""
         return {migrations.array_name(name): like for name, like in self.arrays.items()}
 
 
@@ -80,7 +80,7 @@ def write_share(directory: Path, folder: str, host: int, runs: list[int], named:
 
 
 def read_runs(directory: Path, checkpoint: Checkpoint, runs: Collection[int]) -> dict[int, dict[str, np.ndarray]]:
-    """The arrays of each of `runs` that `checkpoint` has, by today's names."""
+    """Reads the arrays, under their current names, of each of `runs` that is in `checkpoint`."""
     found = {}
     for share in checkpoint.shares:
         if slots := [slot for slot, run in enumerate(share.runs) if run in runs]:
@@ -97,7 +97,7 @@ def read_runs(directory: Path, checkpoint: Checkpoint, runs: Collection[int]) ->
 
 @contextlib.contextmanager
 def opened(directory: Path, checkpoint: Checkpoint, run: int) -> Iterator[dict[str, Any]]:
-    """A run's arrays by today's names, as TensorStores, which read only what is asked of them."""
+    """Yields a run's arrays under their current names, as TensorStores, which read lazily."""
     share = next(share for share in checkpoint.shares if run in share.runs)
     with arrays.reading(root_of(directory) / checkpoint.folder / share.name, list(checkpoint.arrays)) as stored:
         yield {migrations.array_name(name): array[share.runs.index(run)] for name, array in stored.items()}
@@ -136,7 +136,7 @@ class Catalog:
         except ValueError:
             self.damaged += [self.root / name] if migrations.array_stores(self.root / name / "state") else []
             return None
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # someone else's
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # an index.json that is not jaxdqn's
             return Checkpoint.model_validate(migrations.index(index, name))
         return None
 
@@ -150,7 +150,7 @@ class Catalog:
                 self._remember(checkpoint)
 
     def of_run(self, run: int) -> list[Checkpoint]:
-        """Oldest first, for a reader, who needs no lock. They are not yet known to be sound."""
+        """Lists a run's checkpoints, oldest first, without verifying their checksums. This needs no lock."""
         self._read_indexes()
         return self._of_run.get(run, [])
 
@@ -171,7 +171,7 @@ class Catalog:
         return newest
 
     def tidy(self) -> None:
-        """Clears away the saves that a kill left unfinished, and sets aside those that `survey` found damaged."""
+        """Deletes saves that a kill left unfinished, and renames those that `survey` found damaged to `*.damaged`."""
         for name in self._names:
             if name.endswith(_UNFINISHED):
                 self.discard(name.removesuffix(_UNFINISHED))
@@ -182,7 +182,7 @@ class Catalog:
         shutil.rmtree(self.root / (folder + _UNFINISHED), ignore_errors=True)
 
     def commit(self, checkpoint: Checkpoint, keep: int) -> None:
-        """Call once every share is written. Deletes what is now among no run's last `keep`."""
+        """Completes a checkpoint once every share is written, and deletes those that are among no run's last `keep`."""
         unfinished = self.root / (checkpoint.folder + _UNFINISHED)
         replace_file(unfinished / _INDEX, checkpoint.model_dump_json().encode())
         unfinished.rename(self.root / checkpoint.folder)

@@ -1,4 +1,4 @@
-"""Writing to a run directory, in an order that a kill at any moment leaves readable."""
+"""Writes to a run directory, in an order that leaves it readable after a kill at any moment."""
 
 import errno
 import os
@@ -36,7 +36,7 @@ def peek(path: Path) -> bytes | None:
 
 
 def is_whole(path: Path, manifest: Manifest, runs: Collection[int]) -> bool:
-    """Whether the record is sound, and the files that people use are as it has them."""
+    """Whether the record is sound, and the tables and policies that people use agree with it."""
     has_policies = all(policies.is_in_place(path, run) for run in runs)
     has_record = not RecordedRows(path, manifest, runs).unrecorded
     return has_policies and has_record and (path / CONFIG).exists() and tables.are_current(path, manifest)
@@ -44,7 +44,7 @@ def is_whole(path: Path, manifest: Manifest, runs: Collection[int]) -> bool:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a failure of our own writes, and of nothing else, into a message."""
+    """Turns an OSError into a RunError with advice. Wrap only jaxdqn's writes in it, and no user code."""
     try:
         yield
     except OSError as error:
@@ -53,21 +53,21 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class Directory:
-    """A run directory whose lock is held. Making one writes nothing, and refuses a record that cannot be read."""
+    """A run directory whose lock is held. The constructor writes nothing, and refuses an unreadable record."""
 
     def __init__(self, path: Path, manifest: Manifest, held: filelock.BaseFileLock, runs: Collection[int]) -> None:
-        """`runs` are those to be trained or mended."""
+        """`runs` are the runs to be trained or repaired."""
         self.path, self.manifest, self._lock = path, manifest, held
         in_place = tables.runs_in_place(path, manifest)
-        self._first = in_place if min(runs) >= in_place else 0  # metrics.csv is kept up to this run's rows
+        self._first = in_place if min(runs) >= in_place else 0  # metrics.csv keeps the rows of earlier runs
         history = RecordedRows(path, manifest, range(self._first, len(manifest.runs)))
         rows = history.rows
         self._imported = {run: rows[run] for run in history.unrecorded}
         self._journal = 1 + max((number for run in manifest.runs for number in run.journals), default=IMPORTED)
-        self._written = Prefix()  # of this start's journal
+        self._written = Prefix()  # what this start has appended to its journal
 
     def incomplete(self) -> list[int]:
-        """The runs that had only metrics.csv for a record, and whose result it has no rows up to."""
+        """The runs without a sound journal whose rows in metrics.csv stop short of the step that they reached."""
 
         def is_cut(run: int, rows: list[Row]) -> bool:
             step, values = self.manifest.runs[run].step or 0, self.manifest.values(run)
@@ -88,7 +88,7 @@ class Directory:
         manifest = self.manifest
         with self._writing():
             if not (self.path / NAME).exists():
-                manifest.write(self.path)  # a folder without one is taken for someone else's
+                manifest.write(self.path)  # a folder without a manifest is taken for someone else's
             (self.path / RECORD).mkdir(exist_ok=True)
             if self._imported:
                 self._import()
@@ -107,8 +107,8 @@ class Directory:
             tables.write_metrics(self.path, manifest)
 
     def _import(self) -> None:
-        """Gives a record to the runs that had none. The table that it came from is kept as it was."""
-        rows = [row for own in self._imported.values() for row in own]
+        """Writes a journal from metrics.csv for the runs that have none, and keeps a backup of that table."""
+        rows = [row for run_rows in self._imported.values() for row in run_rows]
         replace_file(self.path / RECORD / f"imported-{self._journal}.csv", read_if_there(self.path / METRICS))
         line = journal.encode(rows)
         replace_file(journal_path(self.path, self._journal), line)
@@ -135,12 +135,12 @@ class Directory:
             with suppress(OSError):
                 tables.write_metrics(self.path, self.manifest)
             return self.write_results()
-        # This copy is for watching. A spreadsheet may have it open, and `finish` writes it again.
+        # metrics.csv is only for watching. A spreadsheet may have it open, and `finish` rewrites it.
         with suppress(OSError), (self.path / METRICS).open("ab") as file:
             file.write(tables.metric_lines(self.manifest, rows))
 
     def sync(self) -> None:
-        """Rows must reach the disk before any checkpoint or result that comes after them."""
+        """Flushes the journal. Rows must reach the disk before any checkpoint or result that comes after them."""
         with self._writing(), journal_path(self.path, self._journal).open("ab") as file:
             os.fsync(file.fileno())
         self.manifest.journals[self._journal] = self._written

@@ -7,7 +7,7 @@ PARTIAL = ".partial"
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """The new file takes the place of `path` once it is whole and on disk."""
+    """Replaces `path` atomically, once the new content is complete and on disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         with open(partial, "wb") as file:

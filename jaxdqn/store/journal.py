@@ -48,7 +48,7 @@ def _insert(rows: list[Row], row: Row) -> None:
 
 
 class RecordedRows:
-    """The rows of some runs as they stand now. The files are read at once, and parsed when first needed."""
+    """A snapshot of some runs' metric rows. The files are read immediately, and parsed when first needed."""
 
     def __init__(self, directory: Path, manifest: Manifest, runs: Iterable[int]) -> None:
         self._directory, self._journals = directory, {run: dict(manifest.runs[run].journals) for run in runs}
@@ -58,10 +58,10 @@ class RecordedRows:
         self._contents = {n: data for n, data in contents.items() if manifest.journals.get(n, Prefix()).fits(data)}
         self._missing = numbers - self._contents.keys()
         self._table = read_if_there(directory / METRICS) if self._missing else b""
-        self.unrecorded = [run for run, own in self._journals.items() if not self._missing.isdisjoint(own)]
+        self.unrecorded = [run for run, used in self._journals.items() if not self._missing.isdisjoint(used)]
 
     def _parse(self, number: int) -> dict[int, list[Row]]:
-        *lines, _ = self._contents[number].split(b"\n")  # the last may be half written, by a live or a killed process
+        *lines, _ = self._contents[number].split(b"\n")  # a live or killed process may leave half a last line
         try:
             return _by_run(row for line in lines for row in json.loads(line))
         except (ValueError, KeyError, TypeError) as error:
@@ -70,7 +70,7 @@ class RecordedRows:
 
     @functools.cached_property
     def rows(self) -> dict[int, list[Row]]:
-        """Each run's, by step. An `unrecorded` run, whose journal is missing or damaged, has what the table shows."""
+        """Each run's rows, by step. An `unrecorded` run, whose journal is missing or damaged, gets metrics.csv's."""
         parsed = {number: self._parse(number) for number in self._contents}
         parsed |= dict.fromkeys(self._missing, _by_run(table_rows(self._table, self._directory / METRICS)))
         found: dict[int, list[Row]] = {}

@@ -16,7 +16,7 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def _lease(path: Path) -> filelock.BaseFileLock:
-    """A marker that its holder keeps touching. One that a killed job left, on any node, is taken once it lies still."""
+    """Acquires a marker file that its holder keeps touching. A killed job's, on any node, expires once untouched."""
     lease = filelock.SoftFileLease(
         path, lease_duration=LEASE_SECONDS, heartbeat_interval=LEASE_SECONDS / 15, thread_local=False
     )
@@ -34,7 +34,7 @@ def _lease(path: Path) -> filelock.BaseFileLock:
 
 
 def _acquire(directory: Path) -> filelock.BaseFileLock:
-    """The operating system's lock dies with its holder, but some cluster file systems have none."""
+    """Takes the operating system's lock, which dies with its holder, or a lease on file systems without locks."""
     lock = filelock.FileLock(directory / LOCK, fallback_to_soft=False, thread_local=False)
     try:
         lock.acquire(blocking=False)
@@ -63,5 +63,5 @@ def holding(directory: Path) -> Iterator[filelock.BaseFileLock]:
 
 
 def was_taken_over(lock: filelock.BaseFileLock) -> bool:
-    """Whether this process was paused for so long that its lease went to another."""
+    """Whether this process was paused for so long that another process took its lease."""
     return getattr(lock, "compromise", None) is not None

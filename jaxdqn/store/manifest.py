@@ -25,14 +25,14 @@ class StoredPoint(_Model):
     point: dict[str, Any]  # the swept keys' values
     labels: dict[str, Any]  # the same, as they appear in tables
     values: dict[str, Any]  # every resolved setting
-    code: str = ""  # its entry in the manifest's `code`
-    identity: str = ""  # a digest of what it resolves to, under the request that `Manifest.checked` stands for
+    code: str = ""  # the key of its program in `Manifest.code`
+    identity: str = ""  # a hash of its resolved settings, under the request that `Manifest.checked` identifies
     is_exact: bool = True  # whether `env.options` are stored with their types, and large ones by their contents
     given: list[str] = []  # the dotted keys that the user set. The other `values` came from defaults
-    kept: dict[str, Any] = {}  # those of the defaults that have changed since, which its runs keep
-    release: str = ""  # the version of jaxdqn whose defaults `kept` was found against
-    recipes: dict[str, Any] = {}  # by key, how to make again the modules that `values` can only describe
-    objects: dict[str, Any] = pydantic.Field(default={}, exclude=True)  # by key, those at hand in this process
+    kept: dict[str, Any] = {}  # old defaults that its runs keep, although a later release changed them
+    release: str = ""  # the jaxdqn version whose defaults were compared to find `kept`
+    recipes: dict[str, Any] = {}  # by dotted key, how to rebuild the modules that `values` can only describe
+    objects: dict[str, Any] = pydantic.Field(default={}, exclude=True)  # by dotted key, the live objects
 
 
 class Outcome(_Model):
@@ -43,8 +43,8 @@ class Outcome(_Model):
     updates: int | None = None
     eval_return: float | None = None
     eval_cut: int | None = None
-    best_step: int | None = None  # where `eval.keep` asks for the best policy
-    best_return: float | None = None  # of that policy, on fresh episodes
+    best_step: int | None = None  # set only if `eval.keep` saves the best policy
+    best_return: float | None = None  # the best policy's return on fresh episodes
 
 
 class StoredRun(Outcome):
@@ -52,23 +52,23 @@ class StoredRun(Outcome):
 
     setting: int
     seed: int
-    initial_weights: str | None = None  # a digest, when the run began from a saved policy
+    initial_weights: str | None = None  # a hash of the weights, if the run began from a saved policy
     scores: dict[int, float] = {}  # the final return for each `steps` at which it has finished
-    journals: dict[int, int] = {}  # each journal that may have its rows, to the step that it went on from there
+    journals: dict[int, int] = {}  # for each journal that may have its rows, the step at which the run resumed
 
 
 class Code(_Model):
     """The fingerprint of one compiled program."""
 
-    program: str  # of the traced computation; comparable only under the same `runtime`
-    source: str  # of the user's own source code
+    program: str  # a hash of the traced computation; comparable only under the same `runtime`
+    source: str  # a hash of the user's source code
     runtime: str
     python: str = ""
     host: dict[str, dict[str, str]] = {}  # inventories of the code that runs on the host, under that `python`
 
 
 class Prefix(_Model):
-    """Vouches for the start of a file."""
+    """The length and CRC of a file's prefix."""
 
     size: int = 0
     crc: int = 0
@@ -81,11 +81,11 @@ class Prefix(_Model):
 
 
 class TablePrefix(Prefix):
-    runs: int = 0  # the first so many, whose rows are in that start of metrics.csv
+    runs: int = 0  # the number of leading runs whose rows are in this prefix of metrics.csv
 
 
 class Fallbacks(_Model):
-    """The safer ways of running that failures of a device have led to. Every later start keeps them."""
+    """Safer settings adopted after a device failed. Every later start keeps them."""
 
     cuda_graphs: bool = True
     widths: dict[str, int] = {}  # by program, the most runs that a device may take at a time
@@ -99,8 +99,8 @@ class Manifest(_Model):
     code: dict[str, Code] = {}
     checked: str = ""  # a digest of the last request that every point was checked against
     fallbacks: Fallbacks = Fallbacks()
-    columns: list[str] = []  # of the metrics, in order
-    journals: dict[int, Prefix] = {}  # of what is known to have reached the disk
+    columns: list[str] = []  # the metrics' names, in order
+    journals: dict[int, Prefix] = {}  # the prefix of each journal that is known to be on disk
     table: TablePrefix = TablePrefix()
     history: list[dict[str, Any]] = []  # package versions and hardware, at each start that trained
 
@@ -125,7 +125,7 @@ class Manifest(_Model):
         return self.settings[self.runs[run].setting]
 
     def values(self, run: int) -> dict[str, Any]:
-        """Its resolved settings."""
+        """A run's resolved settings."""
         return self.point(run).values
 
     def steps_per_iteration(self, run: int) -> int:
@@ -136,7 +136,7 @@ class Manifest(_Model):
         return step + -step % self.steps_per_iteration(run)
 
     def steps(self, run: int) -> int:
-        """How long the run is asked to be."""
+        """The number of steps requested for the run."""
         return self.values(run)["steps"]
 
     def is_done(self, run: int) -> bool:

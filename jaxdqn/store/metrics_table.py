@@ -1,4 +1,4 @@
-"""Reads the rows of a metrics.csv, where that is their only record. A spreadsheet may have saved it since."""
+"""Reads back metrics.csv for runs that have no sound journal. A spreadsheet may have saved the file."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ def _rows(sheet: Sheet) -> list[dict[str, Any]]:
     if not {"run", "step"} <= set(header):
         raise sheet.refusal("has no header with `run` and `step`.")
     if lines[-1].written < (lines[-2].written if len(lines) > 1 else len(header)):
-        lines = lines[:-1]  # a killed process left it half written
+        lines = lines[:-1]  # a killed process left the last line half written
     columns = [at for at, name in enumerate(header) if name == "run" or (name and at >= header.index("step"))]
     cells = [Cell(line, at) for line in lines for at in columns]
     for cell in cells:
@@ -36,7 +36,7 @@ def _rows(sheet: Sheet) -> list[dict[str, Any]]:
 
 
 def table_rows(data: bytes, path: Path) -> list[dict[str, Any]]:
-    """Each row's `run`, and its columns from `step` on."""
+    """Parses metrics.csv into rows, each with `run` and the columns from `step` on."""
     try:
         sheet = parse_sheet(data, path, errors="replace")  # the columns that are read hold only numbers
         return _rows(sheet) if sheet.lines else []

@@ -1,4 +1,4 @@
-"""Everything that older releases stored, brought to today's form. What cannot be recovered is marked as unknown.
+"""Converts what older releases stored to the current format. What cannot be recovered is marked as unknown.
 
 Each function works in memory, so reading never changes a directory. The next start that writes there stores the result.
 `tests/fixtures` has a directory from each release, which must open and resume.
@@ -14,7 +14,7 @@ from jaxdqn.objects.naming import WITHOUT_GLOBALS
 FORMAT = 5
 
 IMPORTED = 0
-"""The journal that holds the rows read from a metrics.csv, which was format 1's only record of them."""
+"""The journal number that stands for the rows in metrics.csv, which was format 1's only record of them."""
 
 _HEADS = ("scalar", "c51", "hl_gauss", "qr", "iqn")
 _ADDED_TO_EVAL = {"keep": "last", "measure": "none", "measure_size": 1024}
@@ -35,20 +35,20 @@ _DEFAULTS_OF_FORMAT_2 = {
     "agent.explorer.epsilon.end": 0.05,
     "eval.episodes": 16,
 }
-"""The defaults of formats 1 and 2 that have changed since. From format 5 on, a manifest says what was left unset."""
+"""The defaults of formats 1 and 2 that have changed since. From format 5 on, a manifest lists the keys the user set."""
 
 RENAMED_ARRAYS = {"agent-evidence": "agent-parts-unit", "agent-draws": "agent-parts-ensemble"}
 """A checkpoint's arrays are named by their fields' path. After renaming a field, map its old path to the new one."""
 
 
 def _changed_defaults(data: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
-    """For a point with these dotted `values`, the defaults that its release had and today's does not."""
+    """The defaults of a point's release that differ from the current ones. `values` are its dotted settings."""
     is_early = data["format"] < 3 or data.get("has_former_defaults")
     defaults: dict[str, Any] = (
         _DEFAULTS_OF_FORMAT_2 | ({"agent.lr": 1e-3} if "agent.trace_decay" in values else {}) if is_early else {}
     )
     is_built_in = values["agent.kind"] in ("dqn", "pqn") and values["agent.head.kind"] in _HEADS
-    if is_early or not is_built_in:  # the scale of rewards and the support were fixed
+    if is_early or not is_built_in:  # these had a fixed reward scale and support
         end = 1 / (1 - values["agent.gamma"]) if values["agent.gamma"] < 1 else None
         defaults = defaults | {"agent.reward_scale": 1.0, "agent.head.v_min": end and -end, "agent.head.v_max": end}
     return defaults | data.get("kept", {})
@@ -80,7 +80,7 @@ def manifest(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def adopt_option_digests(stored: dict[str, Any], today: dict[str, Any]) -> None:
-    """Up to format 4, an option's digest included the globals that its code uses, and cannot be computed again."""
+    """Copies today's option digests into `stored`. Up to format 4 they hashed globals too, and cannot be recomputed."""
     for name, record in today.items():
         start, has_globals, _ = str(record).partition(f" {WITHOUT_GLOBALS}")
         if has_globals and re.fullmatch(rf"{re.escape(start)} \w+>", str(stored.get(name))):
@@ -88,7 +88,7 @@ def adopt_option_digests(stored: dict[str, Any], today: dict[str, Any]) -> None:
 
 
 def index(data: dict[str, Any], folder: str) -> dict[str, Any]:
-    """A checkpoint's index. Format 1 had one share for all hosts, in a folder that we named with six digits."""
+    """Migrates a checkpoint's index. Format 1 had one share for all hosts, in a folder named with six digits."""
     if "shares" in data:
         return data
     share = {"name": "state", "runs": data["runs"], "checksums": data["checksums"]}
@@ -103,10 +103,10 @@ def array_name(stored: str) -> str:
 
 
 def array_stores(share: Path) -> list[Path]:
-    """The OCDBT stores that hold a share's arrays: one, or none if they are lost, but for two faults of format 1.
+    """Finds the OCDBT stores that hold a share's arrays: normally one, or none if the arrays are lost.
 
-    Under a path with brackets, Orbax did not merge the hosts' stores. Under one with a backslash it also wrote
-    them outside the directory, taking the backslash for a separator.
+    Format 1 has two exceptions. Under a path with brackets, Orbax did not merge the hosts' stores. Under a path with a
+    backslash, which it took for a separator, it also wrote them outside the directory.
     """
     for merged in (share, share / "state"):
         if (merged / "manifest.ocdbt").exists():
@@ -119,11 +119,11 @@ def array_stores(share: Path) -> list[Path]:
 
 
 def policy(about: dict[str, Any], agent: dict[str, Any]) -> dict[str, Any]:
-    """A policy's description. Format 1 did not say whether the run's `agent` had a `q_function` of its own."""
+    """Migrates a policy's metadata. Format 1 did not record whether the run's `agent` overrode `q_function`."""
     about = {"given": []} | about
     about["agent"]["head"].setdefault("value_rescaling", False)
     if "format" in about:
         return about
     unsure = {} if agent["kind"] in ("dqn", "pqn") else {"possible_agent": agent}
-    # Nor did it say how an observation's leaves are arranged, or how the environment takes its actions.
+    # Format 1 also lacks the observation's tree structure, and the form in which the environment takes actions.
     return about | unsure | {"format": FORMAT, "paths": None, "bounds": [], "actions": None}

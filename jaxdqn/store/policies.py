@@ -1,4 +1,4 @@
-"""Where policies are saved. The last has a copy in the record, and those that `eval.keep` adds are there alone."""
+"""Saves and finds policies. The record holds every saved policy, and `policies/` a copy of each run's last."""
 
 import math
 import warnings
@@ -15,11 +15,11 @@ from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policy_file import SavedPolicy
 
 At = int | str
-"""Which of a run's policies: "last", "best", or a step."""
+"""Selects one of a run's policies: "last", "best", or a step."""
 
 
 def _paths(directory: Path, run: int) -> tuple[Path, Path]:
-    """The record's copy, and the one that people use."""
+    """The two paths of a run's last policy: the record's copy, and the copy that people use."""
     return directory / RECORD / "policies" / f"{run}.npz", directory / "policies" / f"{run}.npz"
 
 
@@ -31,7 +31,7 @@ def _is_sound(path: Path) -> bool:
         return False
 
 
-def _source(directory: Path, run: int) -> Path | None:
+def _sound_copy(directory: Path, run: int) -> Path | None:
     return next(filter(_is_sound, _paths(directory, run)), None)
 
 
@@ -46,12 +46,12 @@ def is_in_place(directory: Path, run: int) -> bool:
 
 
 def is_lost(directory: Path, run: int) -> bool:
-    return _source(directory, run) is None
+    return _sound_copy(directory, run) is None
 
 
 def mend(directory: Path, run: int) -> None:
-    """Makes both copies the same as the record's, or as the other if only that one is sound."""
-    if source := _source(directory, run):
+    """Restores both copies of a run's last policy from a sound copy, preferring the record's."""
+    if source := _sound_copy(directory, run):
         for path in _paths(directory, run):
             if read_if_there(path) != source.read_bytes():
                 _write(path, source.read_bytes())
@@ -64,7 +64,7 @@ def save(directory: Path, run: int, policy: SavedPolicy) -> None:
 
 
 class Kept:
-    """One run's evaluated policies. Each file holds its own score, so a kill cannot part the two."""
+    """The policies kept from a run's evaluations. Each file holds its score, so a kill cannot separate the two."""
 
     def __init__(self, directory: Path, run: int) -> None:
         self._folder = directory / RECORD / "policies" / str(run)
@@ -76,7 +76,7 @@ class Kept:
         return sorted(int(path.stem) for path in self._folder.glob("*.npz") if path.stem.isdecimal())
 
     def scores(self, before: float = math.inf) -> dict[int, float]:
-        """NaN for a damaged file. One that training has just discarded is left out."""
+        """The scores by step, with NaN for a damaged file. A file that training has just deleted is left out."""
         scores = {}
         for step in (step for step in self.steps() if step < before):
             try:
@@ -97,13 +97,13 @@ class Kept:
 
 
 def best_of(scores: Mapping[int, float]) -> int | None:
-    """The step with the highest score, and of equal ones the latest."""
+    """The step with the highest finite score. The latest step wins a tie."""
     finite = [step for step, score in scores.items() if math.isfinite(score)]
     return max(finite, key=lambda step: (scores[step], step), default=None)
 
 
 def _last(directory: Path, manifest: Manifest, run: int) -> Path:
-    if path := _source(directory, run):
+    if path := _sound_copy(directory, run):
         return path
     if manifest.runs[run].status == "pending":
         raise InputError(f"run {run} has no policy yet in {directory}.")
@@ -147,10 +147,10 @@ def load(directory: Path, manifest: Manifest, run: int, at: At = "last") -> Save
         raise bad_value("at", at, "expected 'last', 'best' or a step.")
     try:
         return policy_file.read(path, manifest.values(run)["agent"])
-    except FileNotFoundError:  # training has just found a better one
+    except FileNotFoundError:  # training has just replaced the file with a better policy
         return load(directory, manifest, run, at)
 
 
 def file_name(run: int, at: At) -> str:
-    """For what is made from a policy, without a suffix."""
+    """The name, without a suffix, of a file made from a policy, such as a GIF or an ONNX model."""
     return f"run-{run}" if at == "last" else f"run-{run}-{int(at) if is_whole_number(at) else at}"

@@ -1,4 +1,4 @@
-"""A policy as an `.npz` file, with no pickle in it."""
+"""Encodes and reads a policy as an `.npz` file, without pickle."""
 
 import collections
 import dataclasses
@@ -28,19 +28,19 @@ class SavedPolicy:
     agent: dict[str, Any]  # the settings that decide its `q_function`
     spec: Spec
     weights: Weights
-    probe: Probe | None = None  # where the user's own code takes part
+    probe: Probe | None = None  # only if the policy uses the user's code
     possible_agent: dict[str, Any] | None = None  # see `migrations.policy`
 
 
 def _leaf_paths(structure: Any) -> list[list[list[Any]]]:
-    """The way to each leaf of a tree, as steps such as ["key", "position"], ["idx", 0] or ["name", "grid"]."""
+    """The path to each leaf of a pytree, as steps such as ["key", "position"], ["idx", 0] or ["name", "grid"]."""
     paths = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
     steps = [[(kind, getattr(entry, kind)) for entry in path for kind in entry.__match_args__] for path, _ in paths]
     return [[[kind, x if isinstance(x, int) else str(x)] for kind, x in path] for path in steps]
 
 
 def _skeleton(paths: Sequence[Sequence[Any]]) -> Any:
-    """A tree whose leaves lie at `paths`. A named tuple stands in for any class with attributes."""
+    """Builds a pytree with leaves at `paths`. A named tuple stands in for any class with attributes."""
     if not paths[0]:
         return 0
     branches: dict[Any, list[Any]] = {}
@@ -56,7 +56,7 @@ def _skeleton(paths: Sequence[Sequence[Any]]) -> Any:
 
 
 def encode(policy: SavedPolicy, score: float | None = None) -> bytes:
-    """`score` is that of the evaluation that it was kept from."""
+    """Returns the bytes of the `.npz` file. `score` comes from the evaluation at which the policy was kept."""
     spec, probe = policy.spec, policy.probe
     stats = {name: moments._asdict() for name, moments in policy.weights.stats.items()}
     tree = {
@@ -121,7 +121,7 @@ def read_score(path: Path) -> float:
 
 
 def read(path: Path, agent: dict[str, Any]) -> SavedPolicy:
-    """`agent` is its run's, from the manifest."""
+    """Reads a policy. `agent` is the run's agent settings from the manifest, which format 1 needs."""
     with _opened(path) as (about, file):
         about = migrations.policy(about, agent)
         tree = traverse_util.unflatten_dict({tuple(p): file["/".join(map(str, p))] for p in about["arrays"]})

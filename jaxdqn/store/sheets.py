@@ -1,4 +1,4 @@
-"""A small table of names and numbers, as people type it or a spreadsheet saves it."""
+"""Parses a small CSV table of names and numbers, as people type it or a spreadsheet saves it."""
 
 import csv
 import dataclasses
@@ -20,7 +20,7 @@ File = str | os.PathLike[str]
 MAX_BYTES = 32_000_000
 
 _DELIMITERS = "\t;,"
-_NOTHING = re.compile(r"|-+|–|—|#?n/?a|nan|none|null", re.IGNORECASE)
+_MISSING_VALUE = re.compile(r"|-+|–|—|#?n/?a|nan|none|null", re.IGNORECASE)
 _SPREAD = re.compile(r"(±|\+/?-).*")  # as in "12.3 ± 0.4"
 
 
@@ -40,12 +40,12 @@ class Cell(NamedTuple):
 
 
 def plain(name: str) -> str:
-    """What is left of a name once case, spaces and punctuation are set aside."""
+    """Returns `name` without case, spaces and punctuation, for comparing names."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _number(text: str, point: str) -> float | None:
-    """With `point` as the decimal mark, and the other of the two between thousands. None if it cannot be read so."""
+    """Parses `text` with `point` ("." or ",") as the decimal mark and the other between thousands, or returns None."""
     text = _SPREAD.sub("", unicodedata.normalize("NFKC", text)).strip().replace("−", "-").replace("–", "-")
     group, mark = f"[{',' if point == '.' else '.'} '’]", re.escape(point)
     whole = rf"(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|\d+)"
@@ -65,7 +65,7 @@ class Sheet:
         return InputError(f"{self.path}{f', line {line.number}' if line else ''}: {reason}")
 
     def column(self, *names: str) -> int | None:
-        """Where the first of `names` that the header has is."""
+        """The column index of the first of `names` that is in the header, or None."""
         titles = list(map(plain, self.header))
         name = next((name for name in names if name in titles), None)
         if name and titles.count(name) > 1:
@@ -76,8 +76,8 @@ class Sheet:
         return all(any(_number(line.cells[column], point) is not None for point in ".,") for column in columns)
 
     def numbers(self, cells: Iterable[Cell]) -> list[float]:
-        """NaN for an empty cell. One decimal mark must fit all of them."""
-        texts = [("" if _NOTHING.fullmatch(cell.text) else cell.text, cell) for cell in cells]
+        """Parses `cells` as floats, with NaN for an empty cell. They must all use the same decimal mark."""
+        texts = [("" if _MISSING_VALUE.fullmatch(cell.text) else cell.text, cell) for cell in cells]
         readings = {point: [_number(text, point) if text else math.nan for text, _ in texts] for point in ".,"}
         fitting = [point for point, numbers in readings.items() if None not in numbers]
         if not fitting:
@@ -96,7 +96,7 @@ class Sheet:
         return readings["," if self.delimiter == ";" and "," in fitting else fitting[0]]  # type: ignore[return-value]
 
     def counts(self, cells: Iterable[Cell]) -> list[float]:
-        """Of steps, such as 1,000,000 or 1e6 or 1.5M. A count is whole, which settles what its marks mean."""
+        """Parses step counts such as 1,000,000, 1e6 or 1.5M. A count is whole, which settles what "." and "," mean."""
 
         def count(cell: Cell) -> float:
             factor = {"k": 1e3, "m": 1e6, "b": 1e9}.get(cell.text[-1:].lower(), 1)
@@ -112,12 +112,12 @@ class Sheet:
 
 
 def _tidied(cell: str) -> str:
-    """A quote in front is how a spreadsheet, and jaxdqn, keep a cell from being a formula."""
+    """Strips a cell of spaces, invisible characters, and the leading quote that keeps it from being a formula."""
     return re.sub(r"^'(?=[-=+@])", "", unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", cell)).strip())
 
 
 def _lines(text: str, delimiter: str) -> list[Line]:
-    """Without empty lines and comments."""
+    """Splits `text` into lines of cells, skipping empty lines and comments."""
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     lines = (Line(reader.line_num, list(map(_tidied, cells))) for cells in reader)
     return [line for line in lines if any(line.cells) and not re.match(r"#+( |$)|sep=", line.cells[0])]
@@ -127,8 +127,8 @@ def _width(line: Line) -> int:
     return max(index for index, cell in enumerate(line.cells) if cell) + 1
 
 
-def _from_header(lines: Sequence[Line]) -> Sequence[Line]:
-    """A title above the table has one cell, or fewer than a line of words below it."""
+def _without_titles(lines: Sequence[Line]) -> Sequence[Line]:
+    """Drops any titles above the header. A title has one cell, or fewer cells than a line of words below it."""
     for index, (line, below) in enumerate(itertools.pairwise(lines)):
         is_words = all(_number(cell, point) is None for cell in below.cells for point in ".,")
         if _width(line) > 1 and not (is_words and _width(below) > _width(line)):
@@ -137,7 +137,7 @@ def _from_header(lines: Sequence[Line]) -> Sequence[Line]:
 
 
 def read_sheet(path: Path) -> Sheet:
-    """A table of reference or peer scores, which must have some rows."""
+    """Reads a table of reference or peer scores, and refuses one without rows."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -152,19 +152,19 @@ def read_sheet(path: Path) -> Sheet:
 
 
 def parse_sheet(data: bytes, path: Path, errors: str = "strict") -> Sheet:
-    """`errors` says what to do with bytes that are not Unicode, as for `bytes.decode`."""
+    """Parses CSV bytes, detecting the encoding and the delimiter. `errors` is as for `bytes.decode`."""
     try:
         text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError:
         raise InputError(f'{path} is not a CSV file in Unicode. Save it as "CSV UTF-8".') from None
 
     def fit(delimiter: str) -> int:
-        """The lines that it cuts, among the first few."""
+        """Counts the lines near the start of the file that `delimiter` splits."""
         return sum(len(line.cells) > 1 for line in _lines(text[:20_000], delimiter))
 
     try:
         delimiter = max(_DELIMITERS, key=fit)
-        lines = _from_header(_lines(text, delimiter))
+        lines = _without_titles(_lines(text, delimiter))
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as CSV: {error}.") from None
     if not lines:
@@ -178,6 +178,6 @@ def parse_sheet(data: bytes, path: Path, errors: str = "strict") -> Sheet:
             advice = f"Put quotes around any that has a {delimiter!r} in it."
             raise sheet.refusal(f"there are more cells than the header's {len(header)}. {advice}", line)
         cells = (line.cells + [""] * len(header))[: len(header)]
-        if cells != header:  # as it comes again where files were joined
+        if cells != header:  # the header repeats where files were concatenated
             sheet.lines.append(Line(line.number, cells, len(line.cells)))
     return sheet

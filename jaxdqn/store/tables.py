@@ -1,4 +1,4 @@
-"""metrics.csv and summary.csv. People edit them, so they are only ever written, from the manifest and the journals."""
+"""Writes metrics.csv and summary.csv from the manifest and journals. People edit them, so they are not the record."""
 
 import csv
 import io
@@ -44,7 +44,7 @@ def write_summary(directory: Path, manifest: Manifest) -> None:
 
 
 def write_metrics(directory: Path, manifest: Manifest) -> TablePrefix:
-    """Sorted by run and step. What the prefix vouches for is kept, so adding runs does not redo the old ones."""
+    """Writes metrics.csv by run and step. A prefix whose CRC matches is kept, so adding runs does not redo old ones."""
     old, prefix = read_if_there(directory / METRICS), manifest.table
     start, first = (old[: prefix.size], prefix.runs) if _has_known_prefix(old, manifest) else (_header(manifest), 0)
     history = RecordedRows(directory, manifest, range(first, len(manifest.runs)))
@@ -55,6 +55,7 @@ def write_metrics(directory: Path, manifest: Manifest) -> TablePrefix:
 
 
 def runs_in_place(directory: Path, manifest: Manifest) -> int:
+    """The number of leading runs whose rows in metrics.csv are unchanged since they were written."""
     return manifest.table.runs if _has_known_prefix(read_if_there(directory / METRICS), manifest) else 0
 
 

@@ -1,4 +1,4 @@
-"""Users' text, kept as text wherever it is shown."""
+"""Formats users' text and values so that no terminal or spreadsheet executes them."""
 
 import functools
 import json
@@ -9,23 +9,23 @@ from typing import Any
 
 
 def printable(text: object) -> str:
-    """Spells out control characters, which a terminal would obey."""
+    """Escapes control characters, which a terminal would obey."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def label(value: Any) -> Any:
-    """A swept value (as plain data) in one cell."""
+    """Formats a swept value, given as plain data, to fit one table cell."""
     if isinstance(value, dict):
         settings = " ".join(f"{name}={label(item)}" for name, item in value.items() if name != "kind")
         return f"{value.get('kind', '')}({settings})" if settings else value.get("kind", "")
-    if isinstance(value, str) and value.startswith("<value "):  # see `literals`
+    if isinstance(value, str) and value.startswith("<value "):  # see `objects.literals`
         number = re.fullmatch(r"<value number\(([-+.\de]+), '\w+'\)>", value)
         return json.loads(number[1]) if number else value.removeprefix("<value ").removesuffix(">")
     return json.dumps(value) if isinstance(value, list) else value
 
 
 def cell(value: Any) -> str:
-    """A CSV cell. A quote goes before text that a spreadsheet would run as a formula."""
+    """Formats a CSV cell. A quote goes before text that a spreadsheet would run as a formula."""
     if value is None:
         return ""
     if isinstance(value, str):
@@ -38,7 +38,10 @@ _FLOAT = re.compile(r"(?<![\w.])\d+\.\d+(?:e[-+]?\d+)?(?![\w.])")
 
 
 def _rounded(digits: int, found: re.Match[str]) -> str:
-    """A number that someone typed stays as it is. Next to 1, as a discount is, the digits after the nines count."""
+    """Rounds a float to `digits` figures, not counting the leading nines of a number near 1, such as a discount.
+
+    A number with up to six figures was probably typed, and is left as it is.
+    """
     number = found[0]
     figures = number.partition("e")[0].replace(".", "").strip("0")
     if len(figures) <= 6:
@@ -48,7 +51,7 @@ def _rounded(digits: int, found: re.Match[str]) -> str:
 
 
 def shortened(names: Sequence[str]) -> list[str]:
-    """With three digits of each long float, or as many more as it takes to keep the names apart."""
+    """Rounds the long floats in `names` to three digits, or as many more as keep the names distinct."""
     for digits in range(3, 17):
         short = [_FLOAT.sub(functools.partial(_rounded, digits), name) for name in names]
         if len(set(short)) == len(set(names)):
@@ -57,8 +60,8 @@ def shortened(names: Sequence[str]) -> list[str]:
 
 
 def setting_names(settings: Sequence[tuple[str, Mapping[str, Any]]], among: Sequence[Any] | None = None) -> list[str]:
-    """From each one's `name` and swept values. A name stands alone unless it is shared within one value of `among`."""
-    swept = [" ".join(f"{k.removeprefix('agent.')}={x}" for k, x in own.items() if k != "name") for _, own in settings]
+    """Names each setting from its `name` and swept values. A `name` unique within its `among` group is used alone."""
+    swept = [" ".join(f"{k.removeprefix('agent.')}={x}" for k, x in row.items() if k != "name") for _, row in settings]
     places = list(zip((name for name, _ in settings), among or [None] * len(settings), strict=True))
     uses = Counter(places)
     return [
