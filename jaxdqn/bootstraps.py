@@ -1,4 +1,4 @@
-"""Whose value the TD target bootstraps from. Each works with scalar and distributional heads alike."""
+"""How the TD target values the next observation. Each bootstrap works with scalar and distributional heads alike."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -13,18 +13,18 @@ from jaxdqn.spec import Batch
 
 
 class Backup(NamedTuple):
-    """The target is `reward + discount · Σ_a policy[a] · values[a]`, for values or for their atoms."""
+    """The target is `reward + discount · Σ_a policy[a] · values[a]`, for Q-values or a distribution's atoms."""
 
     reward: jax.Array  # [B]
-    policy: Any  # [B, A]
-    values: Any  # the target network's `Prediction` at the next observation. PQN's `reward` is whole, and has neither
+    policy: Any  # [B, A]. In PQN, this and `values` are None, since `reward` is the whole target
+    values: Any  # the target network's `Prediction` at the next observation
 
 
 class Bootstrap(Part):
-    """Whose value the TD target bootstraps from."""
+    """How the TD target values the next observation."""
 
     def __call__(self, nets: Nets, batch: Batch) -> Backup:
-        """The `reward` [B], the `policy` [B, A] at `batch.next_obs`, and the `Prediction` that it averages."""
+        """The `reward` [B], the `policy` [B, A] at `batch.next_obs`, and the `Prediction` that the policy averages."""
         raise NotImplementedError
 
 
@@ -33,7 +33,7 @@ def _greedy(values: Prediction) -> jax.Array:
 
 
 class Max(Bootstrap, kind="max"):
-    """The target network's best action (Mnih et al. 2015)."""
+    """Bootstraps from the target network's best action (Mnih et al. 2015)."""
 
     def __call__(self, nets: Nets, batch: Batch) -> Backup:
         values = nets.target(batch.next_obs)

@@ -13,7 +13,7 @@ from jaxdqn.spec import Metrics
 
 
 def epsilon_greedy(key: jax.Array, values: Prediction, epsilon: jax.Array | float) -> jax.Array:
-    """[N] actions. Each row tosses its own coin, and explores among its legal actions only."""
+    """ε-greedy actions [N] for Q-values [N, A]. Each row explores independently, among its legal actions only."""
     rows, actions = values.q.shape
     coin, draw = jax.random.uniform(key, (2, rows), jnp.float32)
     if values.mask is None:
@@ -28,10 +28,10 @@ class Explorer(Part):
     """How actions are drawn in training."""
 
     wait_for_warmup: bool = False
-    """Hold the schedule at its start until the phase that only observes is over."""
+    """Hold the schedule at its start until the warm-up is over."""
 
     def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
-        """[N] actions from Q-values [N, A], in the environment's reward units, at environment step `step`."""
+        """Draws actions [N] at environment step `step`. The Q-values [N, A] are in the environment's reward units."""
         raise NotImplementedError
 
     def gauges(self, step: jax.Array) -> Metrics:
@@ -61,9 +61,9 @@ class Softmax(Explorer, kind="softmax"):
     """Draws actions with probability proportional to exp(Q / temperature)."""
 
     temperature: Schedule | Auto = AUTO
-    """In the environment's reward units. By default it is `relative`, and linear from 1 to 0.05 over 20%."""
+    """The temperature, in the environment's reward units. By default `relative`, and linear from 1 to 0.05 over 20%."""
     relative: OrAuto[bool] = AUTOMATIC
-    """Under an automatic `reward_scale`, measure it in units of the network's output instead."""
+    """Under an automatic `reward_scale`, measure the temperature in units of the network's output instead."""
 
     def __call__(self, key: jax.Array, values: Prediction, step: jax.Array) -> jax.Array:
         temperature = jnp.maximum(self.gauges(step)["temperature"], 1e-8)

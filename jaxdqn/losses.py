@@ -25,27 +25,27 @@ class LossOutput(NamedTuple):
 
 
 def td_target(backup: Backup, discount: jax.Array) -> jax.Array:
-    """[B] r + γ^k Σ_a π(a|s') Q_target(s', a), where π is the bootstrap's policy."""
+    """The TD target [B]: r + γ^k Σ_a π(a|s') Q_target(s', a), where π is the bootstrap's policy."""
     if backup.values is None:
         return backup.reward
     return backup.reward + discount * over_actions(backup.policy * backup.values.q)
 
 
 def project(atoms: jax.Array, probs: jax.Array, support: jax.Array) -> jax.Array:
-    """Moves mass `probs` at `atoms` (both [B, M]) onto the even `support` [M] (Bellemare et al. 2017, eq. 7)."""
+    """Projects `probs` at `atoms` (both [B, M]) onto the evenly spaced `support` [M] (Bellemare et al. 2017, eq. 7)."""
     distance = jnp.abs(jnp.clip(atoms, support[0], support[-1])[:, None, :] - support[:, None])
     return jnp.sum(probs[:, None, :] * jnp.maximum(1 - distance / (support[1] - support[0]), 0), axis=-1)
 
 
 def _project_unevenly(atoms: jax.Array, probs: jax.Array, support: jax.Array) -> jax.Array:
-    """`project` for any rising `support`. It too keeps the mean."""
+    """Like `project`, but for any increasing `support`. It also preserves the mean."""
     passed = jnp.clip((atoms[:, None, :] - support[:-1, None]) / jnp.diff(support)[:, None], 0, 1)
     above = jnp.sum(probs[:, None, :] * passed, axis=-1)  # [B, M - 1] the mass that goes beyond each atom
     return jnp.maximum(-jnp.diff(above, prepend=probs.sum(-1, keepdims=True), append=0), 0)
 
 
 class Loss(Part):
-    """A plain function `loss(nets, batch)` can stand wherever a Loss does."""
+    """The base of all losses. A plain function `loss(nets, batch)` is accepted wherever a Loss is."""
 
     heads: ClassVar[tuple[type[Head], ...]] = (Head,)
 
@@ -80,7 +80,7 @@ class TD(Loss):
         return LossOutput(loss, priority, {"q_mean": q, "td_error": jnp.abs(target - q)})
 
     def value_taken(self, online: Prediction, action: jax.Array) -> jax.Array:
-        """[B] Q of the actions taken."""
+        """The Q-values [B] of the actions taken."""
         return pick(online.q, action)
 
     def compare(
@@ -91,12 +91,12 @@ class TD(Loss):
 
 
 class Pointwise(TD):
-    """A function of the scalar TD error."""
+    """A loss that is a function of the scalar TD error."""
 
     heads = (Scalar,)
 
     def of_error(self, error: jax.Array) -> jax.Array:
-        """The loss [B] for the target less the prediction [B]."""
+        """The loss [B] for the TD `error` [B], which is the target minus the prediction."""
         raise NotImplementedError
 
     def compare(
@@ -125,19 +125,19 @@ class Huber(Pointwise, kind="huber"):
         return self.replace(delta=multiple_of(online.one, self.delta, default=1.0)).of_error(error), jnp.abs(error)
 
 
-class _OfLogits(TD):
+class _LogitsTD(TD):
     def value_taken(self, online: Prediction, action: jax.Array) -> jax.Array:
-        """From that action's logits alone, so that the others' softmax is never computed."""
+        """The Q-values [B] of the actions taken, from their logits alone, to skip the other actions' softmax."""
         return jnp.sum(jax.nn.softmax(pick(online.logits, action)) * online.support, axis=-1)
 
 
-class Histogram(_OfLogits, kind="histogram"):
+class Histogram(_LogitsTD, kind="histogram"):
     """HL-Gauss's loss: cross-entropy with a normal distribution around the target. The priority is the TD error."""
 
     heads = (HLGauss,)
 
     sigma: Positive = 0.75
-    """The width of that distribution, in bins."""
+    """The standard deviation of the normal distribution around the target, in bins."""
 
     def compare(
         self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
@@ -150,7 +150,7 @@ class Histogram(_OfLogits, kind="histogram"):
         return -jnp.sum(probs * jax.nn.log_softmax(pick(online.logits, batch.action)), axis=-1), jnp.abs(error)
 
 
-class CrossEntropy(_OfLogits, kind="cross_entropy"):
+class CrossEntropy(_LogitsTD, kind="cross_entropy"):
     """C51's loss. The priority is the KL divergence, as in Rainbow."""
 
     heads = (Categorical,)
@@ -167,7 +167,7 @@ class CrossEntropy(_OfLogits, kind="cross_entropy"):
 
 
 class QuantileHuber(TD, kind="quantile_huber"):
-    """Summed over online quantiles and averaged over target ones (Dabney et al. 2018, IQN, eq. 3)."""
+    """The quantile Huber loss: summed over online quantiles, averaged over targets (Dabney et al. 2018, IQN, eq. 3)."""
 
     heads = (Quantile, Implicit)
 

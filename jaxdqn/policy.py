@@ -19,11 +19,11 @@ from jaxdqn.networks.recurrent import NO_ACTION, Carry, Recurrent
 from jaxdqn.spec import Leaf, PyTree
 from jaxdqn.spec.trees import paths_of
 
-_SHARED = ("support", "unit", "is_rescaled")  # the fields of a `Prediction` that have no batch axis
+_UNBATCHED = ("support", "unit", "is_rescaled")  # the fields of a `Prediction` that have no batch axis
 
 
 def _find(observations: Any, path: Sequence[Any]) -> Any:
-    """One leaf of a batch: from a tree of arrays, or from a list of whole observations."""
+    """The leaf at `path` in a batch, which is either a tree of arrays or a list of whole observations."""
     if path and isinstance(observations, list) and all(isinstance(x, tuple | Mapping) for x in observations):
         return [_find(one, path) for one in observations]
     try:
@@ -64,7 +64,7 @@ def _as_array(given: Any) -> jax.Array:
     return jnp.asarray(x.astype(np.float32) if is_large else x)
 
 
-def _for_each_row(name: str, given: Any, rows: int, dtype: Any) -> jax.Array:
+def _one_per_row(name: str, given: Any, rows: int, dtype: Any) -> jax.Array:
     x = jnp.asarray(0 if given is None else given, dtype)
     if x.shape not in ((), (rows,), (rows, 1)):
         raise InputError(f"expected one `{name}` for each of the {rows} rows, not an array shaped {x.shape}.")
@@ -72,7 +72,7 @@ def _for_each_row(name: str, given: Any, rows: int, dtype: Any) -> jax.Array:
 
 
 def _row_by_row(function: Callable[..., PyTree], *batches: PyTree) -> PyTree:
-    """[rows, 1, ...] for the free batch size of `jax.export`, since a network may take `len` of its input."""
+    """Maps `function` over batches of one, to [rows, 1, ...], since `len` fails on `jax.export`'s symbolic size."""
     return jax.vmap(lambda *row: function(*jax.tree.map(lambda x: x[None], row)))(*batches)
 
 
@@ -87,7 +87,7 @@ class Answer(NamedTuple):
 class Policy:
     """A trained greedy policy. Its methods take raw observations [batch, ...], also under JAX's transformations.
 
-    `start` and `step` play any policy. One with a core needs the `carry` in its other methods too. There and in `step`,
+    `start` and `step` work for any policy. A policy with a core also needs the `carry` in `act`, `q` and `predict`.
     `reward` [batch] is what the last action earned, and `reset` [batch] marks the rows that begin a new episode.
     """
 
@@ -101,16 +101,16 @@ class Policy:
     def step(
         self, carry: PyTree, observations: PyTree, *, reward: Any = None, reset: Any = None
     ) -> tuple[PyTree, PyTree]:
-        """The next carry, and [batch, ...] greedy actions as the environment takes them."""
+        """The next carry, and the greedy actions [batch, ...] in the environment's format."""
         answer = self.answer(carry, observations, reward, reset)
         return answer.carry, answer.actions
 
     def act(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> PyTree:
-        """[batch, ...] greedy actions, as the environment takes them."""
+        """The greedy actions [batch, ...], in the environment's format."""
         return self.answer(carry, observations, reward, reset).actions
 
     def q(self, observations: PyTree, *, carry: PyTree = None, reward: Any = None, reset: Any = None) -> jax.Array:
-        """[batch, actions] expected returns in the environment's reward units; -inf for illegal actions."""
+        """The Q-values [batch, actions] in the environment's reward units, with -inf for illegal actions."""
         return self.answer(carry, observations, reward, reset).q
 
     def predict(
@@ -120,21 +120,21 @@ class Policy:
         return self.answer(carry, observations, reward, reset).prediction
 
     def features(self, observations: PyTree) -> jax.Array:
-        """[batch, features] what the network gives the core or the head."""
+        """The network's output [batch, features], which feeds the core or the head."""
         obs = self._observations(observations)
         if isinstance(jax.tree.leaves(obs)[0].shape[0], int):
             return self._features(self.weights, obs)
         return _row_by_row(functools.partial(self._features, self.weights), obs)[:, 0]
 
     def answer(self, carry: PyTree, observations: PyTree, reward: Any = None, reset: Any = None) -> Answer:
-        """What `step`, `q` and `predict` give, from one pass."""
+        """The results of `step`, `q` and `predict`, from one forward pass."""
         is_recurrent = isinstance(self.q_function.single, Recurrent)
         if is_recurrent and not isinstance(carry, Carry):
             usage = "`carry = policy.start(batch_size)`, then `carry, actions = policy.step(carry, observations)`"
             raise InputError(f"this policy has memory, so it needs a carry. Use {usage}.")
         obs = self._observations(observations)
         rows = jax.tree.leaves(obs)[0].shape[0]
-        rewards, resets = _for_each_row("reward", reward, rows, jnp.float32), _for_each_row("reset", reset, rows, bool)
+        rewards, resets = _one_per_row("reward", reward, rows, jnp.float32), _one_per_row("reset", reset, rows, bool)
         if is_recurrent:
             self._check(carry, resets, has_reward=reward is not None)
         forward = self._forward if isinstance(rows, int) else self._forward_by_rows
@@ -176,8 +176,8 @@ class Policy:
 
     def _forward_by_rows(self, weights: Weights, *arguments: PyTree) -> Answer:
         each = _row_by_row(functools.partial(self._forward, weights), *arguments)
-        shared = {name: getattr(each.prediction, name) for name in _SHARED}
-        absent: Any = dict.fromkeys(_SHARED)
+        shared = {name: getattr(each.prediction, name) for name in _UNBATCHED}
+        absent: Any = dict.fromkeys(_UNBATCHED)
         by_row = each._replace(prediction=each.prediction._replace(**absent))
         answer = jax.tree.map(lambda x: x[:, 0], by_row)
         return answer._replace(prediction=answer.prediction._replace(**jax.tree.map(lambda x: x[0], shared)))
@@ -191,7 +191,7 @@ class Policy:
         if len(arrays) != len(spec.leaves):
             raise InputError(f"expected observations of {len(spec.leaves)} arrays, not {len(arrays)}.")
         obs = jax.tree.unflatten(structure, map(_arranged, spec.leaves, arrays))
-        # A network of the user's may need its environment's own class, for which a named tuple only stands in.
+        # The spec may hold a named tuple in place of the environment's class, which a user's network may need.
         given = jax.tree.structure(observations, is_leaf=lambda x: isinstance(x, list))
         if hasattr(obs, "_fields") and paths_of(given) == paths_of(structure):
             obs = jax.tree.unflatten(given, jax.tree.leaves(obs))

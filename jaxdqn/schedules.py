@@ -10,7 +10,7 @@ from jaxdqn.errors import bad_value
 from jaxdqn.settings import FOLLOWS_WIDTH, Part, Percent, Positive
 
 _ROUNDING = 1e-3
-"""A value that falls to this share of itself within an iteration is a 0 that rounding has missed."""
+"""A value at most this share of its value an iteration earlier counts as 0, to allow for rounding error."""
 
 
 class Schedule(Part):
@@ -20,12 +20,12 @@ class Schedule(Part):
         raise NotImplementedError
 
     def unless_zero(self, step: jax.Array, steps_back: int) -> jax.Array:
-        """The value at `step` or, where that has fallen to 0, the value an iteration of `steps_back` earlier.
+        """The value at `step` or, where that has fallen to 0, the value one iteration (`steps_back` steps) earlier.
 
         A rate that decays to 0 would otherwise waste the last iteration, which may be much of a wide run.
         """
         value = self(step)
-        for iterations in (1, 2):  # the last iteration may itself begin where next to nothing is left
+        for iterations in (1, 2):  # the value may already be almost 0 at the start of the last iteration
             back = iterations * jnp.maximum(steps_back, step * 1e-6)  # float32 loses a few steps among billions
             earlier = self(jnp.maximum(step - back, 0))
             value = jnp.where(value <= _ROUNDING * earlier, earlier, value)
@@ -63,7 +63,7 @@ class _Decay(Schedule):
 
 
 class Linear(_Decay, kind="linear"):
-    """From `start` to `end` in a straight line, then level."""
+    """Goes from `start` to `end` in a straight line, then stays at `end`."""
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         return self.end + (self.start - self.end) * jnp.maximum(1 - self._elapsed(step), 0)

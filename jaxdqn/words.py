@@ -1,4 +1,4 @@
-"""Text in an observation, such as a mission, as an array."""
+"""Encodes text in an observation, such as a mission, as an array."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ BITS = 256
 
 
 def encode(text: str) -> np.ndarray:
-    """[BITS] flags: one for each word, and one for each pair of words in a row, at places given by a hash."""
+    """A hashed bag of words [BITS]: each word, and each pair of adjacent words, sets one flag."""
     words = re.findall(r"\w+|\S", text)
     terms = [*words, *map(" ".join, itertools.pairwise(words))]
     flags = np.zeros(BITS, bool)

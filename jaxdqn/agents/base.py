@@ -31,14 +31,14 @@ Objective = Callable[[Weights], tuple[jax.Array, tuple[Any, Metrics]]]
 
 def noise_key_of(key: jax.Array) -> jax.Array:
     """A key for the network's noise, independent of what the explorer or replay draws from `key` itself."""
-    return jax.random.fold_in(key, 2**31)  # `split` and random bits count up from 0, and so cannot meet this
+    return jax.random.fold_in(key, 2**31)  # `split` and random bits count up from 0, so they never reach this
 
 
 class Agent(AgentSettings):
-    """Subclass `DQN` or `PQN` to change a step of theirs, or this to write `updates`, `observe` and `learn` anew."""
+    """The base of all agents. A new one writes `updates`, `observe` and `learn`; a variant subclasses DQN or PQN."""
 
     def init(self, spec: Spec, key: jax.Array, weights: Weights | None = None) -> AgentState:
-        """A fresh state, starting from `weights` if they are given."""
+        """The agent's initial state, starting from `weights` if they are given."""
         q_function = self.q_function(spec)
         if weights is None:
             weights = q_function.init(key)._replace(stats=inputs.init_stats(spec) if self.normalize_obs else {})
@@ -51,14 +51,14 @@ class Agent(AgentSettings):
     def act(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array]:
-        """Exploring actions [N] for observations [N, ...]."""
+        """The next state, and the explorer's actions [N] for observations [N, ...]."""
         state, action, _ = self.explore(spec, state, obs, key, tick)
         return state, action
 
     def explore(
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array, Prediction]:
-        """`act`, which also returns the values [N, A] that the actions were drawn from."""
+        """Like `act`, but also returns the Q-values [N, A] that the actions were drawn from."""
         online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs))
         state, q_function = Parts(self, spec, state._replace(online=online), tick).before_act(
             key, self.q_function(spec)
@@ -74,7 +74,7 @@ class Agent(AgentSettings):
         return step._replace(reward=shaped_reward(step.reward, self.reward_clip, units.fixed_scale(self.reward_scale)))
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
-        """Takes in one step of every environment. A subclass calls this, and stores what it needs of `shaped(step)`."""
+        """Updates the carry and the parts with N transitions. A subclass calls this, then stores `shaped(step)`."""
         carry = self.q_function(spec).after(state.carry, step.action, step.reward, step.done)
         return Parts(self, spec, state._replace(carry=carry), tick).observe(step)
 
@@ -87,17 +87,17 @@ class Agent(AgentSettings):
         return Parts(self, spec, state, tick).prepare(key)
 
     def scale_stored_values(self, state: AgentState, factor: jax.Array) -> AgentState:
-        """Multiplies any Q-values that the agent stored while acting, when the network's have grown by `factor`."""
+        """Multiplies any Q-values stored while acting by `factor`, to match a rescaling of the network's outputs."""
         return state
 
     def learn(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, updates: jax.Array
     ) -> tuple[AgentState, Metrics]:
-        """One iteration's learning, given the `updates` made so far. Metrics are scalars."""
+        """Makes one iteration's updates, and returns the state and scalar metrics. `updates` counts earlier ones."""
         raise NotImplementedError
 
     def sample(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, size: int) -> Batch:
-        """`size` of the agent's stored transitions, all equally likely, for `eval.measure`."""
+        """A batch of `size` stored transitions, drawn uniformly, for `eval.measure`."""
         raise InputError("needs a batch, and this agent has no `sample` method to give one.", "eval.measure")
 
     def study(
@@ -108,9 +108,9 @@ class Agent(AgentSettings):
         lesson: Lesson,
         unpack: Callable[[Weights], Weights] = lambda weights: weights,
     ) -> tuple[AgentState, jax.Array, Metrics]:
-        """One gradient step on the agent's `loss`. Also returns the priorities [B] and the metrics.
+        """Takes one gradient step on the agent's `loss`. Returns the state, the priorities [B] and the metrics.
 
-        `unpack` gives the network's weights, where the optimiser holds them in another layout.
+        `unpack` restores the network's layout of the weights, if the optimiser holds them in another (see `Bundle`).
         """
         q_function, before = self.q_function(spec), unpack(state.online)
         target = before if state.target is None else state.target_weights
@@ -123,14 +123,14 @@ class Agent(AgentSettings):
             parts = Parts(self, spec, state._replace(online=online), tick)
             loss, (priority, metrics) = lesson.objective(parts.bound("loss", self.loss), q_function, online, target)
             own_losses, own_metrics = parts.own_losses(lesson.batch)
-            for own in own_losses:  # only its gradient is added, and `descend` must not scale that by the unit
+            for own in own_losses:  # adds a gradient but no value; the division cancels `descend`'s scaling
                 loss += (own - jax.lax.stop_gradient(own)) / unit_free(
                     1.0, self.head.loss_degree, self.reward_scale, online
                 )
             return loss, (priority, metrics | own_metrics)
 
         state_after, priority, metrics = self.descend(spec, state, tick, objective)
-        if before.state:  # running statistics follow `batch.obs` once, however often a loss calls the network
+        if before.state:  # update running statistics once, on `batch.obs`, however often the loss calls the network
             updated = q_function.updated_state(before, lesson.batch.obs, jax.random.fold_in(lesson.key, 0))
             state_after = state_after._replace(online=state_after.online._replace(state=updated))
         if self.dormant_below is not None:
@@ -140,14 +140,14 @@ class Agent(AgentSettings):
     def descend(
         self, spec: Spec, state: AgentState, tick: jax.Array, objective: Objective
     ) -> tuple[AgentState, Any, Metrics]:
-        """One gradient step on `objective`, which returns the loss and a pair: anything to pass on, and metrics."""
+        """Takes one gradient step on `objective`, which returns `(loss, (extra, metrics))`. `extra` is passed on."""
         online, params = state.online, state.online.params
 
-        def in_any_unit(params: PyTree) -> tuple[jax.Array, Any]:
+        def unit_free_loss(params: PyTree) -> tuple[jax.Array, Any]:
             loss, passed = objective(online._replace(params=params))
             return unit_free(loss, self.head.loss_degree, self.reward_scale, online), (loss, *passed)
 
-        grads, (loss, extra, metrics) = jax.grad(in_any_unit, has_aux=True)(params)
+        grads, (loss, extra, metrics) = jax.grad(unit_free_loss, has_aux=True)(params)
         grads, norm = clipped(grads, self.max_grad_norm)
         changes, optimizer = self.built_optimizer.update(grads, state.optimizer, params, self.gauges(spec, tick)["lr"])
         state = state._replace(online=online._replace(params=optax.apply_updates(params, changes)), optimizer=optimizer)

@@ -1,4 +1,4 @@
-"""Small parameter arrays tied into one, so that a loop of updates optimises them all in one kernel."""
+"""Concatenates small parameter arrays into one, so that the optimiser updates them all in one kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +11,11 @@ from jaxdqn.agents.optimizers import Optimizer
 from jaxdqn.spec import PyTree
 
 SMALL = 4096
-"""The most entries in an array that is tied with the others."""
+"""Arrays with at most this many entries are concatenated."""
 
 
 class Bundle:
-    """`tie` and `untie` find the parameters, and each of the optimiser's trees that is shaped like them."""
+    """`tie` packs each subtree that is structured like the parameters, such as Adam's moments. `untie` undoes it."""
 
     def __init__(self, params: PyTree, optimizer: Optimizer) -> None:
         leaves = jax.tree.leaves(params)

@@ -59,7 +59,7 @@ class DQN(DQNSettings, Agent, kind="dqn"):
         return self.replay.read(spec, state.memory, *drawn, tick, self.n_step, self.gamma).batch
 
     def lesson(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array) -> Lesson:
-        """Draws what one update learns from."""
+        """Samples a batch from replay, and returns it as the `Lesson` for one update."""
         noise_key, wanted = noise_key_of(key), (state.memory, key, tick, self.batch_size, self.n_step, self.gamma)
         if self.has_core:
             batch, history = self.sequences.sample(spec, self.replay, *wanted)
@@ -78,7 +78,7 @@ class DQN(DQNSettings, Agent, kind="dqn"):
         return agent.follow(state, count)._replace(memory=memory), metrics
 
     def follow(self, state: AgentState, count: jax.Array) -> AgentState:
-        """Moves the target network after update number `count`. Its running statistics move as its parameters do."""
+        """Updates the target network's parameters and running statistics after gradient update number `count`."""
         online = state.online
         if online.state:
             moved = self.target(online.state, state.target_state, count)

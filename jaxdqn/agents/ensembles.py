@@ -29,17 +29,17 @@ class Ensemble(Hooks):
     stream = 2**31 + 1
 
     members: Annotated[int, Field(ge=1, le=1024)] = 1
-    """Heads that share the network and the core. One acts for each training episode, and their mean is evaluated."""
+    """The number of heads on the shared network and core. One acts per training episode; evaluation uses their mean."""
     prior_scale: Annotated[float, Field(ge=0)] | None = 3.0
-    """With several members, each adds this times the output of an untrained network. `none` leaves that out."""
+    """With several members, each adds an untrained prior network's output, times this. `none` means no prior."""
     share: Annotated[float, Field(gt=0, le=1), TRAINING_ONLY] = 0.5
-    """With several members, the chance that each learns from a given transition."""
+    """With several members, the probability that a member learns from a given transition."""
 
     def is_on(self) -> bool:
         return self.members > 1
 
     def q_function(self, member: QFunction) -> QFunction:
-        """The Q-function of the whole ensemble, from that of one member."""
+        """Builds the whole ensemble's Q-function from one member's."""
         if self.members == 1:
             return member
         shared = member.spec, member.network, member.head, member.reward_scale
@@ -49,7 +49,7 @@ class Ensemble(Hooks):
         return EnsembleState(jnp.full(self.spec.num_envs, NO_MEMBER), mask_key=key)
 
     def before_act(self, key: jax.Array, q_function: QFunction) -> tuple[EnsembleState, QFunction]:
-        if not isinstance(q_function, Members):  # an agent with a `q_function` of its own
+        if not isinstance(q_function, Members):  # the agent overrides `q_function`
             return self.state, q_function
         drawn = jax.random.randint(key, (self.spec.num_envs,), 0, self.members)
         member = jnp.where(self.state.member == NO_MEMBER, drawn, self.state.member)
@@ -62,12 +62,12 @@ class Ensemble(Hooks):
         return self.state._replace(member=jnp.full_like(self.state.member, NO_MEMBER))
 
     def masks(self, key: jax.Array, tick: jax.Array, env: jax.Array) -> jax.Array:
-        """[K, B] which members learn from each transition. Masks follow from its tick and environment, unstored."""
+        """Masks [K, B] of the members that learn from each transition, recomputed from its `tick` and `env` [B]."""
 
-        def of_one(tick: jax.Array, env: jax.Array) -> jax.Array:
+        def mask_of(tick: jax.Array, env: jax.Array) -> jax.Array:
             return jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, tick), env), (self.members,))
 
-        return jax.vmap(of_one, out_axes=1)(tick, env) < self.share
+        return jax.vmap(mask_of, out_axes=1)(tick, env) < self.share
 
     def lesson(self, lesson: Lesson) -> Lesson:
         if lesson.masks is None:

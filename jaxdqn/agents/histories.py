@@ -1,4 +1,4 @@
-"""What a recurrent network must read to value a batch. T is the length of a sequence, and B the number of sequences."""
+"""The sequences that a recurrent network unrolls to value a batch. T is their length, and B their number."""
 
 import dataclasses
 from typing import NamedTuple
@@ -16,9 +16,10 @@ from jaxdqn.spec.trees import merge_leading
 
 
 def latest(is_off_path: jax.Array, time_limit: int) -> jax.Array:
-    """[count, B] distinct times, which include each step [T, B] whose successor is not the next step's observation.
+    """Distinct time indices [count, B]: the steps marked in `is_off_path` [T, B], latest first, padded with others.
 
-    These are the time limits and a sequence's last step, so `time_limit` bounds their count.
+    A step is off the path if its successor is not the next step's observation. That happens at a time limit and at a
+    sequence's last step, so `time_limit` bounds `count`.
     """
     length = len(is_off_path)
     count = min(-(-length // time_limit) + 1, length)
@@ -26,15 +27,15 @@ def latest(is_off_path: jax.Array, time_limit: int) -> jax.Array:
 
 
 class Successors(NamedTuple):
-    """Times count from the end of the burn-in."""
+    """Where to find the next observation of each TD target. Times count from the end of the burn-in."""
 
     last: jax.Array  # [L, B] the step whose successor each target bootstraps from
-    times: jax.Array  # [count, B] the steps whose successors are off the sequence's path
+    times: jax.Array  # [count, B] the steps whose successor is not the next step's observation
     seen: Seen  # [count, B, ...] those successors
 
 
 class History(NamedTuple):
-    state: PyTree  # [B, ...] the core's, before the first step
+    state: PyTree  # [B, ...] the core's state before the first step
     seen: Seen  # [T, B, ...]
     burn_in: int
     length: int  # L, the steps after the burn-in that are in the batch
@@ -47,7 +48,7 @@ def _is_same(a: PyTree, b: PyTree) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class WithHistory:
-    """Stands for a Q-function in `Nets`, so that a loss or a bootstrap needs no recurrent form."""
+    """Makes a recurrent Q-function look feed-forward to `Nets`, so that losses and bootstraps work unchanged."""
 
     q_function: Recurrent
     batch: Batch
@@ -67,7 +68,7 @@ class WithHistory:
         return self.q_function.read_out(weights, merge_leading(outputs), obs, role, head_key)
 
     def _unroll(self, weights: Weights, length: int, role: Role, burn_key: jax.Array, key: jax.Array) -> Unrolled:
-        """Up to `length` steps after the burn-in, which passes no gradient."""
+        """Unrolls the burn-in without gradients, and returns the unroll of up to `length` steps after it."""
         state, seen, burn_in = self.history.state, self.history.seen, self.history.burn_in
         if burn_in:
             early = jax.tree.map(lambda x: x[:burn_in], seen)
@@ -79,7 +80,7 @@ class WithHistory:
     def _successors(
         self, weights: Weights, path: Unrolled, wanted: Successors, role: Role, key: jax.Array
     ) -> jax.Array:
-        """[L, B, W]. One off the path takes a step of its own, from the state that its transition was taken in."""
+        """The core's outputs [L, B, W] at the successors. An off-path one takes an extra step from its step's state."""
         column = jnp.arange(wanted.times.shape[1])
         states = merge_leading(jax.tree.map(lambda x: x[wanted.times, column], path.states))
         seen = jax.tree.map(lambda x: x[None], merge_leading(wanted.seen))

@@ -27,7 +27,7 @@ class Hooks(Part):
     __slots__ = ("_binding",)  # set on a copy by `Parts.bound`
 
     stream: ClassVar[int | None] = None
-    """What is folded into the agent's keys to give this part's. By default, a hash of the part's name."""
+    """The number folded into the agent's keys to derive this part's keys. By default, a hash of the part's name."""
 
     @property
     def _parts(self) -> "Parts":
@@ -64,7 +64,7 @@ class Hooks(Part):
 
     @property
     def step(self) -> jax.Array:
-        """The steps of all the environments together, at which to read a `Schedule`."""
+        """The total steps over all environments, which is what a `Schedule` takes."""
         return steps_at(self.spec, self.tick)
 
     @property
@@ -73,7 +73,7 @@ class Hooks(Part):
         return self._parts.state.online
 
     def scaled(self, obs: PyTree) -> PyTree:
-        """Raw observations [B, ...], as the floats that the agent's network is given."""
+        """Scales raw observations [B, ...] to the floats that the agent's network takes."""
         return inputs.scale(self.spec, self.weights.stats, obs)
 
     def is_on(self) -> bool:
@@ -81,19 +81,19 @@ class Hooks(Part):
         return True
 
     def init(self, key: jax.Array) -> PyTree:
-        """The first state: any tree of arrays."""
+        """The part's initial state: any tree of arrays."""
         return ()
 
     def init_params(self, key: jax.Array) -> PyTree:
-        """The first parameters: any tree of float arrays, or None."""
+        """The part's initial parameters: any tree of float arrays, or None."""
         return None
 
     def before_act(self, key: jax.Array, q_function: QFunction) -> tuple[PyTree, QFunction]:
-        """The next state, and the Q-function to act with."""
+        """The part's next state, and the Q-function to act with."""
         return self.state, q_function
 
     def after_act(self, values: Prediction) -> PyTree:
-        """The next state, given the values [N, A] that the agent acted on."""
+        """The part's next state, given the Q-values [N, A] that the agent acted on."""
         return self.state
 
     def reward(self, step: Transition) -> jax.Array:
@@ -101,19 +101,19 @@ class Hooks(Part):
         return step.reward
 
     def observe(self, step: Transition) -> PyTree:
-        """The next state, given one step of every environment."""
+        """The part's next state, given one transition from every environment."""
         return self.state
 
     def cut(self) -> PyTree:
-        """The next state, when every running episode is abandoned, as on resuming with Gymnasium."""
+        """The part's next state when every running episode is abandoned, as on resuming with Gymnasium."""
         return self.state
 
     def prepare(self, key: jax.Array, state: AgentState) -> tuple[PyTree, AgentState]:
-        """The part's next state and the agent's, before each iteration's learning."""
+        """Runs before each iteration's updates. Returns the part's next state and the agent's."""
         return self.state, state
 
     def lesson(self, lesson: Lesson) -> Lesson:
-        """What an update learns from. Change `lesson.batch` to change the transitions."""
+        """Returns the `Lesson` that an update learns from. Replace `lesson.batch` to change the transitions."""
         return lesson
 
     def own_loss(self, batch: Batch) -> tuple[jax.Array, Metrics] | None:
@@ -134,12 +134,12 @@ class Addon(Hooks, kind="none"):
 
 
 def steps_at(spec: Spec, tick: jax.Array) -> jax.Array:
-    """The steps of all the environments together, once each has taken `tick`. A float cannot overflow."""
+    """The total steps over all environments at `tick`, as a float so that it cannot overflow."""
     return jnp.asarray(tick, jnp.float32) * spec.num_envs
 
 
 def _key_for(part: Hooks, key: jax.Array) -> jax.Array:
-    # `split` and random bits count up from 0, so a number from 2^31 on cannot meet them.
+    # `split` and random bits count up from 0, so they never reach a number of 2^31 or more.
     return jax.random.fold_in(key, part.stream or zlib.crc32(part._name.encode()) | 2**31)
 
 
@@ -153,7 +153,7 @@ class Parts:
     tick: jax.Array
 
     def bound(self, name: str, part: Any) -> Any:
-        """`part`, able to read its `state` and `params` if it has hooks."""
+        """A copy of `part` that can read its `state` and `params`. A part without hooks is returned unchanged."""
         if isinstance(part, Hooks):
             part = copy.copy(part)
             object.__setattr__(part, "_binding", (self, name))
@@ -166,7 +166,7 @@ class Parts:
         return self.state._replace(parts={part._name: hook(part) for part in self})
 
     def init(self, key: jax.Array) -> tuple[dict[str, PyTree], dict[str, PyTree]]:
-        """Each part's first state, and the first parameters of those that have any."""
+        """The parts' initial states and initial parameters, each keyed by the part's name."""
         every = (self.bound(name, part) for name, part in self.agent.parts().items())
         parts = [part for part in every if part.is_on()]
         states = {part._name: part.init(_key_for(part, key)) for part in parts}
@@ -207,7 +207,7 @@ class Parts:
         return lesson
 
     def own_losses(self, batch: Batch) -> tuple[list[jax.Array], Metrics]:
-        """The weighted mean of each loss that a part has, and all their metrics."""
+        """The weighted mean of each part's `own_loss`, and the metrics of all those losses."""
         losses, metrics = [], Metrics()
         for part in self:
             if found := part.own_loss(batch):

@@ -1,4 +1,4 @@
-"""From a batch to the number that an update descends, in the same way for every agent."""
+"""Turns a batch into the scalar loss that an update minimises, in the same way for every agent."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,9 +24,9 @@ class Lesson(NamedTuple):
     key: jax.Array  # for the networks' noise
     bootstrap: Callable[..., Any]
     gauges: Metrics
-    history: History | None = None  # with a core
+    history: History | None = None  # with a core: the sequences that the batch comes from
     masks: Any = None  # [K, B] with an ensemble: the transitions that each member learns from
-    mask_share: Any = 1.0  # the chance of each of those masks being true
+    mask_share: Any = 1.0  # the probability that an entry of `masks` is true
     step: Any = None  # the environment steps so far, which `Agent.study` fills in
 
     def _losses(self, loss: Loss, values: Callable[..., Prediction], online: Weights, target: Weights) -> LossOutput:
@@ -36,18 +36,18 @@ class Lesson(NamedTuple):
         chex.assert_shape([output.loss, output.priority], self.batch.action.shape, custom_message=message)
         return output
 
-    def _of_members(
+    def _ensemble_losses(
         self, loss: Loss, members: Members, values: Callable[..., Prediction], online: Weights, target: Weights
     ) -> LossOutput:
-        """Each member has a loss and a target of its own."""
+        """The masked losses [B], averaged over an ensemble's members. Each bootstraps from its own target head."""
 
         def with_prior(weights: Weights, obs: PyTree, role: Role, key: jax.Array) -> Prediction:
             return members.with_prior(weights, obs, values(weights, obs, role, key))
 
-        def of_one(own_online: PyTree, own_target: PyTree) -> LossOutput:
+        def member_losses(own_online: PyTree, own_target: PyTree) -> LossOutput:
             return self._losses(loss, with_prior, as_member(online, own_online), as_member(target, own_target))
 
-        each = jax.vmap(of_one)(member_heads(online), member_heads(target))
+        each = jax.vmap(member_losses)(member_heads(online), member_heads(target))
         masked = jnp.where(self.masks, each.loss, 0) / self.mask_share
         return jax.tree.map(lambda x: x.mean(0), LossOutput(masked, jnp.abs(each.priority), each.metrics))
 
@@ -58,10 +58,10 @@ class Lesson(NamedTuple):
         values: Any = q_function.single
         values = WithHistory(values, self.batch, self.history) if self.history else values
         if isinstance(q_function, Members):
-            losses, priority, metrics = self._of_members(loss, q_function, values, online, target)
+            losses, priority, metrics = self._ensemble_losses(loss, q_function, values, online, target)
         else:
             losses, priority, metrics = self._losses(loss, values, online, target)
-        if self.history:  # steps that only fill a sequence are in no mean
-            counts = self.batch.weight > 0
-            metrics = {k: jnp.mean(x, where=counts) if jnp.shape(x) == counts.shape else x for k, x in metrics.items()}
+        if self.history:  # leave padding steps, whose weight is 0, out of the metrics
+            valid = self.batch.weight > 0
+            metrics = {k: jnp.mean(x, where=valid) if jnp.shape(x) == valid.shape else x for k, x in metrics.items()}
         return jnp.mean(self.batch.weight * losses), (priority, metrics)

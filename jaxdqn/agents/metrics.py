@@ -1,4 +1,4 @@
-"""From what a loss reports to columns of metrics.csv."""
+"""Averages the metrics that a loss reports into columns of metrics.csv."""
 
 from typing import Any
 

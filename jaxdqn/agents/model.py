@@ -1,4 +1,4 @@
-"""The one definition of a policy: with the environment's `Spec`, these settings decide what weights stand for."""
+"""The settings that define a policy. With the environment's `Spec`, they decide what its weights mean."""
 
 import math
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class Model(Part):
     network: Network | Auto = AUTO
     """The torso. By default an MLP for vectors, one convolution for small grids, the Nature CNN for screens."""
     core: Core = NoCore()
-    """Memory between the network and the head."""
+    """A recurrent layer between the network and the head."""
     head: Head = Scalar()
     """What the network predicts."""
     ensemble: Ensemble = Ensemble()
@@ -50,7 +50,7 @@ class Model(Part):
     reward_scale: OrAuto[Positive] = AUTOMATIC
     """Multiplies rewards for learning. `auto` [follows the returns](agents.md#the-unit-of-reward) instead."""
     reward_clip: Annotated[Positive | None, TRAINING_ONLY] = None
-    """Clips rewards to ± this for learning, before scaling. Returns are reported without it."""
+    """Clips rewards to ± this for learning, before scaling. Reported returns are not clipped."""
 
     @property
     def has_core(self) -> bool:
@@ -63,7 +63,7 @@ class Model(Part):
         return self.ensemble.q_function(one)
 
     def _with_network_and_scale(self, spec: Spec, gamma: float) -> Self:
-        """Chooses an automatic network. A head that cannot follow the returns gets a fixed scale and support."""
+        """Resolves an automatic network. Fixes the reward scale and support if the head cannot adapt to returns."""
         with under("network"):
             model = self.replace(network=settle(self.network, default_network(spec)))
         if model._head_follows_returns(spec):
@@ -77,7 +77,7 @@ class Model(Part):
             return self.head.has_free_unit
         try:
             return Model.q_function(self, spec).output_layers() is not None
-        except (TypeError, InputError):  # it computes with an end of its support, which is "auto" so far
+        except (TypeError, InputError):  # the head computes with an end of its support that is still "auto"
             return False
 
     @property
@@ -85,24 +85,24 @@ class Model(Part):
         return type(self).q_function is not Model.q_function
 
     def definition(self) -> dict[str, Any]:
-        """What a saved policy records. An agent that builds its own Q-function is recorded whole."""
+        """The settings to save with a policy: the model's, or all the agent's if it overrides `q_function`."""
         return to_table(self if self._has_own_q_function else self._model_settings())
 
     def _model_settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in fields(Model)}
 
     def modules(self) -> dict[str, Any]:
-        """The user's Flax modules, or their names, by the setting that holds each."""
+        """The user's Flax modules, or their names, keyed by the setting that holds each."""
         return {name: part.module for name, part in self._model_settings().items() if hasattr(part, "module")}
 
     def runs_users_code(self) -> bool:
-        """Whether code of the user's takes part in the Q-function."""
+        """Whether the Q-function runs any of the user's code."""
         classes = [type(part) for part in self._model_settings().values() if isinstance(part, Part)]
         are_ours = all(cls.__module__.startswith("jaxdqn.") for cls in classes)
         return self._has_own_q_function or bool(self.modules()) or not are_ours
 
     def differences(self, saved: Mapping[str, Any], only_in_accuracy: bool = False) -> dict[str, tuple[Any, Any]]:
-        """By dotted key, the `saved` definition's value and this model's, where they give weights other meanings.
+        """Maps dotted keys to `(saved value, current value)`, for each difference that changes what weights mean.
 
         The names of the user's code are not compared: it may have moved, and a probe shows whether it has changed.
         """

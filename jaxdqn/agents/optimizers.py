@@ -1,4 +1,4 @@
-"""From settings to an optax optimiser."""
+"""Builds an optax optimiser from settings, and steps it at the scheduled learning rate."""
 
 import dataclasses
 import functools
@@ -41,11 +41,11 @@ def _map_injected(function: Callable[..., Any], state: optax.OptState, *others: 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """An optax optimiser whose rate follows the agent's schedule, wherever the optimiser keeps it."""
+    """An optax optimiser whose learning rate follows the agent's schedule, even if the rate is kept in its state."""
 
     reference: Any  # an optax function's name, a function of the learning rate, or `module:name` of one
     options: dict[str, Any]
-    lr: Any  # before the schedule's factor
+    lr: Any  # the base learning rate, which the schedule multiplies
 
     def _build(self, lr: Any) -> optax.GradientTransformation:
         reference = self.reference
@@ -62,7 +62,7 @@ class Optimizer:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether it is known to treat each parameter alike, whatever array it is in."""
+        """Whether the optimiser is known to update each entry independently, so that arrays can be concatenated."""
         is_plain = all(
             np.ndim(value) == 0 and not callable(value) and not isinstance(value, dict)
             for value in self.options.values()
@@ -73,7 +73,7 @@ class Optimizer:
         return self._build(self.lr).init(params)
 
     def _adapts_rate(self, params: PyTree) -> bool:
-        """Whether the rate is the starting point of some state that is then learned, as rprop's step sizes are."""
+        """Whether the learning rate initialises state that the optimiser then adapts, such as rprop's step sizes."""
 
         def learned_state(lr: jax.Array, params: PyTree) -> optax.OptState:
             return _map_injected(dict, self._build(lr).init(params))
@@ -83,7 +83,7 @@ class Optimizer:
         return needs_lr
 
     def update(self, grads: PyTree, state: optax.OptState, params: PyTree, rate: Any) -> tuple[PyTree, optax.OptState]:
-        """The changes to `params` at the scheduled `rate`, and the next state."""
+        """The changes to `params` at the scheduled learning `rate`, and the optimiser's next state."""
         if self._adapts_rate(params):
             changes, state = _step(self._build(self.lr), grads, state, params)
             return optax.tree.scale(rate / self.lr, changes), state
@@ -110,7 +110,7 @@ class Optimizer:
 
 
 def clipped(grads: PyTree, max_norm: Any) -> tuple[PyTree, jax.Array]:
-    """`grads`, scaled down to a global norm of `max_norm` unless that is None, and their norm before."""
+    """`grads` clipped to a global norm of `max_norm` (unless it is None), and their norm before clipping."""
     norm = jnp.sqrt(sum(map(sum_of_squares, jax.tree.leaves(grads))))
     return grads if max_norm is None else optax.tree.scale(max_norm / jnp.maximum(norm, max_norm), grads), norm
 

@@ -1,4 +1,4 @@
-"""Keeping a network able to learn, and measuring whether it is."""
+"""Plasticity: periodic shrink-and-perturb resets, and the share of dormant units."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -20,11 +20,11 @@ class Resets(Hooks):
     every_steps: Duration | None = None
     """Mix fresh weights into both networks, and restart the optimiser, this often (Ash and Adams 2020)."""
     until_steps: Duration = "85%"
-    """The last step at which that may happen, so that there is time to learn again."""
+    """The last step at which a reset may happen, so that there is time to learn again."""
     keep: Fraction = 0.8
-    """The share of the network's and the core's weights that stays."""
+    """A reset keeps this share of each weight in the network and the core. The remainder is freshly initialised."""
     keep_head: Fraction = 0.0
-    """The same for the head."""
+    """The share of each weight in the head that a reset keeps."""
 
     def is_on(self) -> bool:
         return self.every_steps is not None
@@ -33,13 +33,13 @@ class Resets(Hooks):
         return self if self.every_steps is None else super().resolve(horizon)
 
     def is_due(self, iterations: jax.Array, steps_each: int) -> jax.Array:
-        """After so many `iterations`. The period is rounded to whole ones."""
+        """Whether a reset is due after `iterations` iterations of `steps_each` steps. The period is rounded to them."""
         assert isinstance(self.every_steps, int) and isinstance(self.until_steps, int), "call resolve() first"
         period, last = max(1, round(self.every_steps / steps_each)), self.until_steps // steps_each
         return (iterations > 0) & (iterations % min(period, 2**31 - 1) == 0) & (iterations <= min(last, 2**31 - 1))
 
     def mixed(self, params: PyTree, fresh: PyTree) -> PyTree:
-        """Shrinks `params` towards the network's `fresh` ones. Other parts' parameters stay as they are."""
+        """Interpolates the network's `params` towards `fresh` ones. The parts' parameters are unchanged."""
         shares = {name: self.keep_head if name == "head" else self.keep for name in fresh}
         return params | {name: optax.incremental_update(params[name], fresh[name], x) for name, x in shares.items()}
 
@@ -58,7 +58,7 @@ class Resets(Hooks):
 
 
 def dormant_share(layers: Sequence[jax.Array], threshold: Any) -> jax.Array:
-    """Of the units of `layers` [..., units], those whose mean size is at most `threshold` times their layer's."""
+    """The share of units in `layers` [..., units] whose mean |activation| is at most `threshold` × their layer's."""
     sizes = [jnp.abs(x).reshape(-1, x.shape[-1]).mean(0, dtype=jnp.float32) for x in layers]
     return jnp.concatenate([size <= threshold * size.mean() for size in sizes]).mean(dtype=jnp.float32)
 

@@ -1,4 +1,4 @@
-"""PQN (Gallici et al. 2025): Q(λ) on fresh rollouts, with no replay and no target network. T is their length."""
+"""PQN (Gallici et al. 2025): Q(λ) on fresh rollouts, with no replay and no target network. A rollout has T steps."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,18 +26,18 @@ from jaxdqn.xla import loops
 class Rollout(NamedTuple):
     steps: Transition  # [T, N, ...]
     values: jax.Array  # [T, N] max Q of `steps.obs`, kept from acting
-    carries: PyTree = ()  # [T, N, ...] as they were before each step
+    carries: PyTree = ()  # [T, N, ...] the carry before each step
 
 
 class _Minibatch(NamedTuple):
     position: jax.Array  # [B] in the flattened rollout
     action: jax.Array  # [B]
     target: jax.Array  # [B]
-    number: jax.Array  # [] within the iteration
+    number: jax.Array  # [] the minibatch's index within the iteration
 
 
 def lambda_returns(steps: Transition, next_values: jax.Array, gamma: Any, lambda_: Any) -> jax.Array:
-    """[T, N] Peng's Q(λ) returns, from max Q of each true successor. The trace stops where an episode does."""
+    """Peng's Q(λ) returns [T, N], given max Q [T, N] of each true successor. The trace stops at an episode's end."""
 
     def back(later: jax.Array, step: Any) -> tuple[jax.Array, jax.Array]:
         reward, terminated, truncated, value = step
@@ -54,7 +54,7 @@ def _rows(x: jax.Array, position: jax.Array) -> jax.Array:
     return fence(take(x.reshape(len(x), -1), position)).reshape(-1, *x.shape[1:])
 
 
-def _as_it_stands(nets: Nets, batch: Batch) -> Backup:
+def _no_bootstrap(nets: Nets, batch: Batch) -> Backup:
     return Backup(batch.reward, None, None)
 
 
@@ -90,7 +90,7 @@ class PQN(PQNSettings, Agent, kind="pqn"):
         return state._replace(memory=state.memory._replace(values=factor * state.memory.values))
 
     def sample(self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, size: int) -> Batch:
-        """Single steps of the last rollout."""
+        """A batch of `size` one-step transitions, drawn uniformly from the last rollout."""
         position = jax.random.randint(key, (size,), 0, self.rollout_steps * spec.num_envs)
         step = jax.tree.map(lambda x: x[position], merge_leading(state.memory.steps))
         return Batch(
@@ -106,7 +106,7 @@ class PQN(PQNSettings, Agent, kind="pqn"):
         )
 
     def next_values(self, spec: Spec, state: AgentState) -> jax.Array:
-        """[T, N] max Q of each successor. Acting gave all but those of the last step and of time limits."""
+        """Max Q [T, N] of each successor. Reuses the values from acting, except at the last step and time limits."""
         rollout, steps = state.memory, state.memory.steps
         times = latest(steps.truncated.at[-1].set(True), spec.time_limit)  # [count, N]
         at = times, jnp.arange(spec.num_envs)
@@ -120,15 +120,15 @@ class PQN(PQNSettings, Agent, kind="pqn"):
         return jnp.roll(rollout.values, -1, axis=0).at[at].set(fresh, unique_indices=True)
 
     def _deal(self, spec: Spec, key: jax.Array) -> jax.Array:
-        """[updates, B] positions in the flattened rollout. With a core, those of a minibatch are in order of time."""
-        # One sort where `permutation` makes two. A rare tie only leaves two samples side by side.
-        order = jnp.argsort(jax.random.bits(key, (self.epochs, self._shuffled(spec)))).reshape(self.updates(), -1)
+        """Shuffles the flattened rollout into minibatches of positions [updates, B]. With a core, time is first."""
+        # This sorts once, where `permutation` sorts twice. A rare tie only leaves two samples side by side.
+        order = jnp.argsort(jax.random.bits(key, (self.epochs, self._shuffled_items(spec)))).reshape(self.updates(), -1)
         if not self.has_core:
             return order
         return (jnp.arange(self.rollout_steps)[:, None] * spec.num_envs + order[:, None]).reshape(len(order), -1)
 
     def _lesson(self, rollout: Rollout, flat: Transition, dealt: _Minibatch, key: jax.Array, gauges: Metrics) -> Lesson:
-        """A loss finds the λ-return in `reward`, with a `discount` of 0."""
+        """The lesson for one minibatch. Its batch holds the λ-return in `reward`, with a `discount` of 0."""
         obs, next_obs = jax.tree.map(lambda x: _rows(x, dealt.position), (flat.obs, flat.next_obs))
         zeros = jnp.zeros_like(dealt.target)
         batch = Batch(
@@ -142,13 +142,13 @@ class PQN(PQNSettings, Agent, kind="pqn"):
             first_reward=take(flat.reward, dealt.position),
             terminated=take(flat.terminated, dealt.position),
         )
-        lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _as_it_stands, gauges)
+        lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _no_bootstrap, gauges)
         if not self.has_core:
             return lesson
         length, carries = self.rollout_steps, rollout.carries
         envs = dealt.position[: len(zeros) // length]
-        in_time = jax.tree.map(lambda x: x.reshape(length, -1, *x.shape[1:]), obs)
-        seen = Seen(in_time, carries.action[:, envs], carries.reward[:, envs])
+        time_major = jax.tree.map(lambda x: x.reshape(length, -1, *x.shape[1:]), obs)
+        seen = Seen(time_major, carries.action[:, envs], carries.reward[:, envs])
         return lesson._replace(history=History(jax.tree.map(lambda x: x[0, envs], carries.state), seen, 0, length))
 
     def learn(

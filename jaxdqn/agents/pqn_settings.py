@@ -27,7 +27,8 @@ class PQNSettings(AgentSettings):
     epochs: ByWidth[Count] = AUTOMATIC
     """The passes over each rollout: 4."""
     minibatches: ByWidth[Count] = AUTOMATIC
-    """The gradient updates in each pass: 8, or fewer if that does not divide. With a core, of whole environments."""
+    """The gradient updates in each pass: 8, or fewer if 8 does not divide the rollout.
+    With a core, a minibatch holds the whole rollouts of some environments."""
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
         steps = 32 if self.rollout_steps == AUTOMATIC else self.rollout_steps
@@ -36,7 +37,7 @@ class PQNSettings(AgentSettings):
             "rollout_steps": steps,
             "epochs": 4,
             "trace_decay": 0.65 if spec.image_side >= GRID_SIDE else 0.8 if self.has_core else 0.9,
-            "minibatches": math.gcd(8, self.replace(rollout_steps=steps)._shuffled(spec)),
+            "minibatches": math.gcd(8, self.replace(rollout_steps=steps)._shuffled_items(spec)),
         }
 
     def widened(self, spec: Spec, widening: Widening) -> Self:
@@ -46,32 +47,32 @@ class PQNSettings(AgentSettings):
             shorter = narrow.rollout_steps
         steps = unless_written(self.rollout_steps, shorter)
 
-        # A much longer run has steps to spare, so it uses each half as often.
-        # It lacks iterations, and twice the narrow run's updates make up for some of those.
+        # A much longer run has transitions to spare, so it makes half as many epochs.
+        # It has few iterations, and partly makes up for that with twice the narrow run's updates.
         is_long = widening.stretch >= 8
         fewer = min(narrow.epochs, max(2, narrow.epochs // 2))
         epochs = unless_written(self.epochs, fewer if is_long else narrow.epochs)
         updates = narrow.updates() * widening.haste * (2 if is_long else 1) * steps / narrow.rollout_steps
-        dealt = self.replace(rollout_steps=steps)._shuffled(spec)
-        minibatches = unless_written(self.minibatches, _divisor_near(dealt, updates / epochs))
+        items = self.replace(rollout_steps=steps)._shuffled_items(spec)
+        minibatches = unless_written(self.minibatches, _divisor_near(items, updates / epochs))
 
-        # Minibatches grow with the stretch, and bear a higher rate. A deep CNN is less steady, and keeps its own.
+        # A longer run has larger minibatches, which allow a higher learning rate, except with a less stable deep CNN.
         growth = 1 if spec.image_side >= SCREEN_SIDE else min(math.sqrt(widening.stretch), 3)
         lr = unless_written(self.lr, narrow.lr * growth)
         wide = super().widened(spec, widening)
         return wide.replace(rollout_steps=steps, epochs=epochs, minibatches=minibatches, lr=lr)
 
     def _shortening(self, spec: Spec, widening: Widening) -> int:
-        """How many times shorter a wide run's rollouts are, which keeps its iterations many.
+        """The factor by which a wide run shortens its rollouts, so that it still has many iterations.
 
-        Values move back by one trace in each iteration. Images have the shorter trace, and a core needs long rollouts.
+        Values propagate back one λ-trace per iteration. Images have a shorter trace, and a core needs long rollouts.
         """
         if self.has_core or widening.haste < 1.5:
             return 1
         return 4 if spec.image_side >= GRID_SIDE and widening.haste >= 3 else 2
 
-    def _shuffled(self, spec: Spec) -> int:
-        """The things that minibatches are dealt: single steps, or each environment's whole rollout."""
+    def _shuffled_items(self, spec: Spec) -> int:
+        """The number of items shuffled into minibatches: transitions or, with a core, whole rollouts."""
         return spec.num_envs * (1 if self.has_core else self.rollout_steps)
 
     def resolve(self, spec: Spec, horizon: int) -> Self:  # type: ignore[override]
@@ -89,7 +90,7 @@ class PQNSettings(AgentSettings):
             )
             raise bad_value("ensemble.members", self.ensemble.members, reason)
         agent = super().resolve(spec, horizon)
-        if (size := agent._shuffled(spec)) % agent.minibatches:
+        if (size := agent._shuffled_items(spec)) % agent.minibatches:
             what = "num_envs, with a core" if self.has_core else "num_envs × rollout_steps"
             raise bad_value("minibatches", self.minibatches, f"must divide {what}, which is {size}.")
         return agent

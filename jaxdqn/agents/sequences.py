@@ -1,7 +1,7 @@
 """Replay read as sequences, for a DQN with a core (R2D2; Kapturowski et al. 2019).
 
-Each environment's steps fall into sequences of L, which begin at multiples of L. The carry is stored once for each,
-from where its burn-in begins. A loss sees the L·B steps of B sequences as one flat batch, time first.
+Each environment's steps fall into sequences of L, which begin at multiples of L. One carry is stored per sequence,
+at the start of its burn-in. A loss sees the L·B steps of B sequences as one flat batch, time first.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -20,7 +20,7 @@ from jaxdqn.spec.trees import merge_leading
 
 
 class _Drawn(NamedTuple):
-    number: jax.Array  # [B] counts an environment's sequences from 0
+    number: jax.Array  # [B] the sequence's index within its environment, from 0
     env: jax.Array  # [B]
     weight: jax.Array  # [B]
 
@@ -29,24 +29,24 @@ class Sequences(Part):
     length: Annotated[int, Field(ge=1, le=10_000)] = 32
     """The steps of a sequence that are learned from. No gradient reaches further back."""
     burn_in: Annotated[int, Field(ge=0, le=10_000)] = 8
-    """The steps before them, which only bring the stored state up to date."""
+    """The steps unrolled before a sequence, only to refresh the core's stored state."""
     priority_mix: Fraction = 0.9
-    """η: a sequence's priority is η times its largest error, plus 1 - η times their mean."""
+    """η: a sequence's priority is η times its largest error, plus 1 - η times its mean error."""
 
     def init(self, kept_steps: int, carry: Carry) -> Carry:
-        """Room for the carries [slots, N, ...] of a ring of `kept_steps`."""
+        """Allocates the carries [slots, N, ...] for a replay that keeps `kept_steps` steps of each environment."""
         slots = (kept_steps + self.burn_in) // self.length + 2
         return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), carry)
 
     def keep(self, stored: Carry, carry: Carry, tick: jax.Array) -> Carry:
-        """Every step writes to the next slot that is due, which needs no branch. The one that is due writes last."""
+        """Stores `carry` for the next burn-in to start. Every tick writes, to avoid a branch; the right one is last."""
         slot = -(-(tick + self.burn_in) // self.length) % len(stored.action)
         return jax.tree.map(lambda old, new: overwrite(old, new[None], slot), stored, carry)
 
     def _draw(
         self, spec: Spec, replay: Replay, memory: ReplayState, key: jax.Array, ticks: jax.Array, size: int
     ) -> _Drawn:
-        """The sequences that hold the steps that replay draws. One whose start is overwritten gives way to another."""
+        """Draws steps from replay and returns their sequences. A sequence whose start is overwritten is redrawn."""
         draw_key, spare_key = jax.random.split(key)
         position, weight = replay.draw(spec, memory, draw_key, ticks, size)
         tick, env = replay.locate(spec, position, ticks)
@@ -66,12 +66,12 @@ class Sequences(Part):
         n_step: int,
         gamma: Any,
     ) -> tuple[Batch, History]:
-        """The steps of `size` sequences. Those past the write head have weight 0, which the others make up for."""
+        """A batch [L·B] of `size` sequences, and its history. Unwritten steps get weight 0, and the others more."""
         number, env, weight = self._draw(spec, replay, memory, key, ticks, size)
         length, burn_in, column = self.length, self.burn_in, jnp.arange(size)
 
         def read(tick: jax.Array, n_step: int = 1, gamma: Any = 1.0) -> Any:
-            """At ticks [T, B], with the nearest written step standing in for one that is not."""
+            """Reads the transitions at `tick` [T, B]. An unwritten tick reads the nearest written one."""
             position = jnp.clip(tick, 0, ticks - 1) % replay.length(spec) * spec.num_envs + env
             found = replay.read(spec, memory, position.ravel(), jnp.ones(position.size), ticks, n_step, gamma)
             return jax.tree.map(lambda x: x.reshape(*tick.shape, *x.shape[1:]), found)
@@ -90,17 +90,18 @@ class Sequences(Part):
         ends = read(tick[0] + times).batch
         batch, later, _ = read(tick[:length], n_step, gamma)
         last = jnp.arange(length)[:, None] + later
-        is_known = (~is_off_path).at[times, column].set(True, unique_indices=True)  # all, but after many resumptions
-        counts = (tick[:length] < ticks) & is_known[last, column] & (batch.weight > 0)
+        # Every successor is known, unless many resumptions truncated more episodes than `times` has room for.
+        is_known = (~is_off_path).at[times, column].set(True, unique_indices=True)
+        is_valid = (tick[:length] < ticks) & is_known[last, column] & (batch.weight > 0)
 
-        share = counts * (counts.size / jnp.maximum(counts.sum(), 1))
+        share = is_valid * (is_valid.size / jnp.maximum(is_valid.sum(), 1))
         batch = merge_leading(batch._replace(weight=weight * share))
         successors = Successors(last, times, Seen(ends.next_obs, ends.action, ends.reward))
         return batch, History(stored.state, seen, burn_in, length, successors)
 
     def priorities(self, batch: Batch, errors: jax.Array) -> jax.Array:
-        """[L·B] each step gets its sequence's priority."""
-        counts = batch.weight.reshape(self.length, -1) > 0
-        errors = jnp.where(counts, errors.reshape(counts.shape), 0)
-        mean = errors.sum(0) / jnp.maximum(counts.sum(0), 1)
+        """Priorities [L·B] from `errors` [L·B]. Each step gets its sequence's priority."""
+        is_valid = batch.weight.reshape(self.length, -1) > 0
+        errors = jnp.where(is_valid, errors.reshape(is_valid.shape), 0)
+        mean = errors.sum(0) / jnp.maximum(is_valid.sum(0), 1)
         return jnp.tile(self.priority_mix * errors.max(0) + (1 - self.priority_mix) * mean, self.length)

@@ -50,7 +50,7 @@ class AgentSettings(Model):
     max_grad_norm: Positive | None = None
     """Clip the gradient to this global norm."""
     loss: Loss | Auto = AUTO
-    """By default squared for scalar heads, and each other head's own."""
+    """The TD loss. By default the squared error for a scalar head, and the matching loss for any other head."""
     explorer: Explorer = EpsilonGreedy()
     """How actions are drawn in training."""
     resets: Resets = Resets()
@@ -75,9 +75,9 @@ class AgentSettings(Model):
         return self.update({name: x for name, x in defaults.items() if isinstance(getattr(self, name), str)})
 
     def _narrow(self, spec: Spec, widening: Widening, sizes: Sequence[str] = ()) -> Self:
-        """The agent of the narrow run that a wide one stands for.
+        """The agent of the equivalent narrow run, from which a wide run's settings are scaled.
 
-        Other settings depend on the `sizes`. One that is written as "auto" would choose it counts as "auto" for them.
+        Other defaults depend on the settings named in `sizes`. A size set to its automatic value counts as "auto".
         """
         agent = self
         for name in sizes:
@@ -88,7 +88,7 @@ class AgentSettings(Model):
         return at_tuned_width(agent)._with_defaults(narrow_spec, widening.narrow_horizon)
 
     def widened(self, spec: Spec, widening: Widening) -> Self:
-        """A copy with numbers for the settings that follow the width. In a wide run, it comes before `resolve`."""
+        """A copy with numbers for the settings that follow the width. A wide run calls this before `resolve`."""
         warmup = self._narrow(spec, widening).warmup_steps
         changes = {"warmup_steps": unless_written(self.warmup_steps, warmup and widening.warmup(warmup))}
         epsilon = getattr(self.explorer, "epsilon", None)
@@ -97,7 +97,7 @@ class AgentSettings(Model):
         return at_tuned_width(self).update(changes | widening.durations(self))
 
     def resolve(self, spec: Spec, horizon: int) -> Self:  # type: ignore[override]
-        """Settles everything automatic, and refuses combinations that make no sense."""
+        """A copy with every automatic setting resolved. Refuses combinations that cannot work."""
         agent = at_tuned_width(self)._with_defaults(spec, horizon)._with_network_and_scale(spec, self.gamma)
         agent.built_optimizer.check()
         with under("lr_schedule"):
@@ -124,7 +124,7 @@ class AgentSettings(Model):
         return Optimizer(self.optimizer, self.optimizer_options, self.lr)
 
     def updates(self) -> int:
-        """The gradient updates in one call of `learn`."""
+        """The number of gradient updates in one call of `learn`."""
         raise NotImplementedError
 
     def warmup_iterations(self, spec: Spec) -> int:

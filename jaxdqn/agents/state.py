@@ -8,7 +8,7 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.spec import PyTree
 
 PARTS = "parts"
-"""The key in `online.params` under which the parts' own parameters lie, by name, beside the network's."""
+"""The key in `online.params` that holds the parts' parameters, keyed by part name."""
 
 
 class AgentState(NamedTuple):
@@ -21,7 +21,7 @@ class AgentState(NamedTuple):
     carry: PyTree = ()  # [N, ...] what a core remembers of each episode
     target_state: dict[str, PyTree] = {}  # the target network's running statistics
     parts: dict[str, PyTree] = {}  # the state of each part that has hooks, by its name
-    extra: PyTree = None  # for a subclass's own use
+    extra: PyTree = None  # free for a subclass to use
 
     @property
     def target_weights(self) -> Weights:

@@ -17,13 +17,13 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.spec import PyTree, Transition
 
 MARGIN = 1.25
-"""The extent is kept this many times as far out as the returns and values seen."""
+"""The extent is kept at this multiple of the largest returns and Q-values seen."""
 GROWTH = 0.002
-"""The extent's growth in each update while values lie near a support's end. Values stretch with it, so it is slow."""
+"""The extent's relative growth per update while Q is near an end of the support. It is small, since Q grows too."""
 
 
 def _both_signs(x: jax.Array) -> jax.Array:
-    """[N] to [2, N]: how far each entry lies below 0, and above."""
+    """Stacks `-x` and `x` [N] into [2, N]: how far each entry lies below 0, and above."""
     return jnp.stack([-x, x])
 
 
@@ -41,8 +41,8 @@ class ReturnStats(NamedTuple):
 
     def with_step(self, step: Transition, gamma: Any) -> "ReturnStats":
         running = gamma * jnp.maximum(self.running, 0) + _both_signs(step.reward)
-        for_ever = jnp.where(step.terminated, step.reward, step.reward / jnp.maximum(1 - gamma, 1e-9))
-        largest, bound = jnp.stack([running, _both_signs(for_ever)]).max(axis=-1)
+        if_repeated = jnp.where(step.terminated, step.reward, step.reward / jnp.maximum(1 - gamma, 1e-9))
+        largest, bound = jnp.stack([running, _both_signs(if_repeated)]).max(axis=-1)
         return self._replace(
             running=jnp.where(step.done, 0, running),
             largest=jnp.maximum(self.largest, largest),
@@ -50,7 +50,7 @@ class ReturnStats(NamedTuple):
         )
 
     def extent(self, old: jax.Array, updates: int) -> jax.Array:
-        """The extent that follows `old`, for an iteration of so many `updates`."""
+        """The next extent [2], given the `old` one and the number of `updates` in an iteration."""
         pressed = jnp.where(self.pressure * MARGIN > 1, old * min((1 + GROWTH) ** min(updates, 1000), MARGIN), old)
         return jnp.maximum(old, jnp.minimum(self.bound, jnp.maximum(pressed, MARGIN * self.largest)))
 
@@ -71,7 +71,7 @@ class RewardUnit(Hooks):
         return ReturnStats.empty(self.spec.num_envs)
 
     def after_act(self, values: Prediction) -> ReturnStats:
-        """Notes the greedy values too, since the greedy policy may earn more than any episode has."""
+        """Records how near the greedy values are to the support's ends, since they may exceed any return seen."""
         if not self.agent.head.has_automatic_support:
             return self.state
         best, reach = values.best(), units.reach(self.weights.extent)
@@ -90,7 +90,7 @@ class RewardUnit(Hooks):
     def _with_extent(self, state: AgentState, extent: jax.Array) -> AgentState:
         """Sets the new extent, and rescales the output layers so that Q is unchanged (PopArt; van Hasselt et al. 2016).
 
-        Where no layer can make up for it, Q grows with the unit, and so must any values that the agent has stored.
+        If no layer can be rescaled, Q grows with the unit, and the agent's stored Q-values are scaled to match.
         """
         agent, before = self.agent, state.online
         growth = units.unit_of(extent) / units.unit_of(before.extent)
@@ -111,6 +111,6 @@ class RewardUnit(Hooks):
 
 
 def unit_free(x: Any, degree: int, reward_scale: Any, weights: Weights) -> jax.Array:
-    """`x`, which grows as rewards do to the power of `degree`, made the same for any unit of reward."""
+    """Divides `x` by an automatic unit to the power of `degree`, so that it does not depend on the rewards' scale."""
     has_unit = units.is_automatic(reward_scale) and weights.extent is not None
     return x / units.unit_of(weights.extent) ** degree if degree and has_unit else x

@@ -17,7 +17,7 @@ def words(leaf: Leaf) -> int:
 
 
 def pack(leaf: Leaf, x: jax.Array) -> jax.Array:
-    """[B, *leaf.shape] to [B, words] uint32."""
+    """Packs `x` [B, *leaf.shape] into uint32 [B, words]."""
     rows, per_word = len(x), _per_word(leaf)
     x = x.reshape(rows, -1)
     if per_word > 1:
@@ -28,7 +28,7 @@ def pack(leaf: Leaf, x: jax.Array) -> jax.Array:
 
 
 def unpack(leaf: Leaf, packed: jax.Array) -> jax.Array:
-    """[B, words] uint32 to [B, *leaf.shape]."""
+    """Unpacks uint32 [B, words] into [B, *leaf.shape]."""
     if leaf.dtype == "bool":
         x = (packed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)) & 1 == 1
     else:

@@ -14,19 +14,19 @@ from jaxdqn.spec import Spec, Transition
 
 
 class Priorities(NamedTuple):
-    tree: sumtree.Tree  # of priority ** alpha
-    highest: jax.Array  # [] the largest ever assigned, which new transitions get
+    tree: sumtree.Tree  # each leaf is a transition's priority ** alpha
+    highest: jax.Array  # [] the largest leaf ever assigned, which new transitions get
 
 
 class Prioritized(Replay, kind="prioritized"):
-    """Stratified sampling in proportion to priority. Weights are normalised by the batch's largest."""
+    """Stratified sampling in proportion to priority. Weights are divided by the largest in the batch."""
 
     alpha: Fraction = 0.5
     """The exponent on priorities."""
     beta: Schedule = Linear(start=0.4, end=1.0, steps="100%")
     """The exponent on importance weights."""
     floor: Positive = 1e-6
-    """Added to every priority, so that no transition is lost for good."""
+    """Added to every priority, so that every transition can still be drawn."""
 
     def resolve(self, horizon: int) -> Self:
         with under("beta"):

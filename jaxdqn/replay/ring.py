@@ -1,6 +1,6 @@
 """The circular buffer, n-step returns and uniform sampling.
 
-The ring holds no clock. Its caller passes `tick`, the number of steps that each environment took
+The ring stores no write position. Its caller passes `tick`, the number of steps that each environment took
 before this one, so the write head stays unbatched under `vmap`.
 """
 
@@ -26,13 +26,13 @@ class ReplayState(NamedTuple):
     rows: jax.Array  # [length·N, 2 + the store's width] uint32
     store: Any
     priorities: Any = None
-    carries: Any = None  # a recurrent agent's, from the start of each sequence
+    carries: Any = None  # a recurrent agent's carry at the start of each sequence
 
 
 class Read(NamedTuple):
     batch: Batch
-    later: jax.Array  # [B] the steps that each return covers after its first
-    truncated: jax.Array  # [B] whether a time limit or a resumption ended the last of them
+    later: jax.Array  # [B] how many steps each n-step return covers after its first
+    truncated: jax.Array  # [B] whether a time limit or a resumption ended the return's last step
 
 
 class Replay(Part):
@@ -71,11 +71,11 @@ class Replay(Part):
     def draw(
         self, spec: Spec, state: ReplayState, key: jax.Array, ticks: jax.Array, size: int
     ) -> tuple[jax.Array, jax.Array]:
-        """Positions [B] among the written ones (slot·N + environment), and their weights [B]."""
+        """Draws positions [B] of stored transitions (slot·N + environment), with their importance weights [B]."""
         raise NotImplementedError
 
     def locate(self, spec: Spec, position: jax.Array, ticks: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The tick and the environment of each position, once `ticks` steps are written."""
+        """The tick [B] and the environment [B] of each position, once `ticks` steps are written."""
         slot, env = jnp.divmod(position, spec.num_envs)
         return ticks - 1 - (ticks - 1 - slot) % self.length(spec), env
 
@@ -92,7 +92,7 @@ class Replay(Part):
         n_step: int = 1,
         gamma: Any = 0.99,
     ) -> Batch:
-        """`size` transitions, once `ticks` steps are written. Each stops at an episode's end or the write head."""
+        """Draws `size` n-step transitions after `ticks` steps. A return stops at an episode's end or the write head."""
         position, weight = self.draw(spec, state, key, ticks, size)
         return self.read(spec, state, position, weight, ticks, n_step, gamma).batch
 
@@ -106,7 +106,7 @@ class Replay(Part):
         n_step: int,
         gamma: Any,
     ) -> Read:
-        """The transitions that begin at `position` [B]."""
+        """The n-step transitions that begin at `position` [B]."""
         length, store, size = self.length(spec), self._store(spec), len(position)
         slot, env = jnp.divmod(position, spec.num_envs)
         later = (ticks - 1 - slot) % length  # the steps written after this one
@@ -153,7 +153,7 @@ class Uniform(Replay, kind="uniform"):
     def draw(
         self, spec: Spec, state: ReplayState, key: jax.Array, ticks: jax.Array, size: int
     ) -> tuple[jax.Array, jax.Array]:
-        # Remainders of 32 random bits, uneven by at most length / 2^32, at a third of `randint`'s cost.
+        # Taking 32 random bits modulo the length is biased by at most length / 2^32, and costs a third of `randint`.
         slot, env = jax.random.bits(key, (2, size))
         written = jnp.minimum(ticks, self.length(spec)).astype(jnp.uint32)
         return (slot % written * spec.num_envs + env % spec.num_envs).astype(jnp.int32), jnp.ones(size)

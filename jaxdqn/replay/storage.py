@@ -1,6 +1,6 @@
 """Where replay keeps observations: small ones beside their transition, large ones a frame at a time.
 
-Both stores add some words to each transition's row, and read observations back from those words.
+Both stores add some 32-bit words to each transition's row, and read observations back from those words.
 `tick` counts the steps that every environment has taken.
 """
 
@@ -32,7 +32,7 @@ _written_in_runs = jax.custom_batching.custom_vmap(_written)
 
 @_written_in_runs.def_vmap
 def _written_at_once(size: int, is_batched: list[bool], array: jax.Array, rows: jax.Array, start: jax.Array) -> Any:
-    """JAX would make a scatter of it, which XLA may give a layout that the whole buffer is then copied into."""
+    """Keeps the write a slice update under `vmap`. JAX would use a scatter, for which XLA may copy the whole buffer."""
     if is_batched == [True, True, False]:
         return lax.dynamic_update_slice_in_dim(array, rows, start, axis=1), True
     return jax.vmap(_written, [0 if flag else None for flag in is_batched])(array, rows, start), True
@@ -40,7 +40,7 @@ def _written_at_once(size: int, is_batched: list[bool], array: jax.Array, rows: 
 
 @jax.custom_jvp
 def overwrite(array: jax.Array, rows: jax.Array, start: jax.Array) -> jax.Array:
-    """`array` with `rows` in place from index `start` on."""
+    """`array`, with `rows` written over it from index `start` of axis 0."""
     return _written_in_runs(array, rows, start)
 
 
@@ -91,16 +91,16 @@ class Inline:
 class FrameState(NamedTuple):
     frames: list[jax.Array]  # for each leaf, [(ring + finals)·N, size]
     age: jax.Array  # [N] steps since the episode began, at most frame_stack - 1
-    truncations: jax.Array  # [N]
+    truncations: jax.Array  # [N] the episodes truncated so far
 
 
 @dataclasses.dataclass(frozen=True)
 class Frames:
     """Keeps each frame once, and rebuilds stacks when sampling.
 
-    A transition's successor is normally the next frame in the ring. Two are not there: a time limit's
-    final frame, and the newest step's. So every step also writes its successor to the current slot of
-    a small second ring, and a truncation moves on to the next slot.
+    A transition's successor is normally the next frame in the ring. The exceptions are a truncated
+    episode's last step and the newest step. So every step also writes its successor to the current slot
+    of a small second ring, and a truncation moves on to the next slot.
     """
 
     spec: Spec
@@ -113,13 +113,13 @@ class Frames:
         return self.length + self.spec.frame_stack - 1
 
     @property
-    def _finals(self) -> int:
-        # Never fewer than 1%, which leaves room for the cuts that resuming a host environment makes.
+    def _final_ring(self) -> int:
+        # The second ring is at least 1% of `length`, to hold the truncations from resuming a host environment.
         return self.length // min(self.spec.time_limit, 100) + 2
 
     def init(self) -> FrameState:
         slots, zeros = (
-            (self._ring + self._finals) * self.spec.num_envs,
+            (self._ring + self._final_ring) * self.spec.num_envs,
             jnp.zeros(self.spec.num_envs, jnp.int32),
         )
         frames = [
@@ -131,7 +131,7 @@ class Frames:
         return FrameState(frames, zeros, zeros)
 
     def _final_slot(self, truncations: jax.Array, env: jax.Array) -> jax.Array:
-        return (self._ring + truncations % self._finals) * self.spec.num_envs + env
+        return (self._ring + truncations % self._final_ring) * self.spec.num_envs + env
 
     def add(self, state: FrameState, step: Transition, tick: jax.Array) -> tuple[FrameState, list[jax.Array]]:
         count = self.spec.num_envs
@@ -169,14 +169,14 @@ class Frames:
     def next_obs(
         self, state: FrameState, at: Located, is_final: jax.Array, terminated: jax.Array
     ) -> tuple[PyTree, jax.Array]:
-        """Also says which are intact: all, unless episodes were truncated sooner than the spec allows.
+        """The successors [B, ...], and which are intact [B]: all, unless episodes were truncated before the limit.
 
         The frame that ends a terminated episode is not kept, so its successor is all zeros.
         """
         truncations = at.row[:, 1].astype(jnp.int32)
         following = (at.tick + 1) % self._ring * self.spec.num_envs + at.env
         newest = self._frame(state, jnp.where(is_final, self._final_slot(truncations, at.env), following))
-        intact = ~is_final | (take(state.truncations, at.env) - truncations < self._finals)
+        intact = ~is_final | (take(state.truncations, at.env) - truncations < self._final_ring)
         frames = [*self._history(state, at, self.spec.frame_stack - 1), newest]
         kept = where(intact & ~terminated, frames, jax.tree.map(jnp.zeros_like, frames))
         return stack_frames(kept), intact

@@ -27,7 +27,7 @@ def _children(level: jax.Array, parent: jax.Array) -> jax.Array:
 
 
 def _set(level: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-    """Values are never negative. A deterministic GPU would sort the indexes for `set`, but not for these."""
+    """Writes non-negative `values` by `min` then `max`. For `set`, a deterministic GPU would sort the indexes."""
     return level.at[index].min(0, mode="promise_in_bounds").at[index].max(values, mode="promise_in_bounds")
 
 
@@ -41,7 +41,7 @@ def assign(tree: Tree, index: jax.Array, values: jax.Array) -> Tree:
 
 
 def fill(tree: Tree, start: jax.Array, count: int, value: jax.Array) -> Tree:
-    """Sets `count` leaves in a row to `value`, with one contiguous write a level."""
+    """Sets `count` consecutive leaves to `value`, with one contiguous write per level."""
     levels, values = [], jnp.full(count, value)
     for level in tree:
         levels.append(overwrite(level, values, start))
@@ -58,7 +58,7 @@ def find(tree: Tree, share: jax.Array) -> tuple[jax.Array, jax.Array]:
     for level in reversed(tree):
         children = _children(level, index)
         starts = jnp.matmul(children, earlier, precision="highest")
-        # The last child that starts early enough and is not empty: rounding can never pick an empty one.
+        # Take the last non-empty child that starts at or before `remaining`, so rounding never picks an empty one.
         child = jnp.max(jnp.where((starts <= remaining[:, None]) & (children > 0), jnp.arange(FAN), 0), axis=-1)
         remaining = remaining - take(starts.reshape(-1), rows + child)
         index = index * FAN + child

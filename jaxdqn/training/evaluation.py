@@ -1,4 +1,4 @@
-"""Scoring a policy on environments of its own."""
+"""Scores a policy on environments separate from the training ones."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
@@ -16,7 +16,7 @@ from jaxdqn.spec.trees import merge_leading
 from jaxdqn.xla import loops
 
 FINAL_EPISODES, INTERIM_EPISODES = 100, 20
-"""The most that an automatic evaluation plays."""
+"""The most episodes that an automatic evaluation plays: at the end of training, and before it."""
 
 UNPLAYED = -1
 
@@ -24,18 +24,18 @@ UNPLAYED = -1
 class Episodes(NamedTuple):
     returns: jax.Array  # [episodes]
     lengths: jax.Array  # [episodes], or UNPLAYED where an automatic evaluation ran out of steps before it
-    cut: jax.Array  # [episodes] true where the step cap ended it
+    cut: jax.Array  # [episodes] true where `max_steps` ended the episode
 
 
 class Rounds(NamedTuple):
     """An evaluation plays `size` episodes side by side, and does so again while its `budget` of steps allows."""
 
     size: int
-    budget: float | None = None  # of the final evaluation. None for exactly one round
+    budget: float | None = None  # the final evaluation's steps, or None to play exactly one round
 
     @property
     def fitting_episodes(self) -> int:
-        """As many episodes as a final evaluation can afford even if each lasts to its time limit."""
+        """The number of episodes that a final evaluation can afford, even if each lasts to its time limit."""
         return self.size if self.budget is None else self.size * FINAL_EPISODES // INTERIM_EPISODES
 
     def play(self, one_round: Callable[[jax.Array], Episodes], key: jax.Array, is_final: Any) -> Episodes:
@@ -47,7 +47,7 @@ class Rounds(NamedTuple):
         def goes_on(so_far: tuple[jax.Array, Episodes]) -> jax.Array:
             count, episodes = so_far
             spent = self.size * jnp.maximum(episodes.lengths, 0).max(axis=1).sum(dtype=jnp.float32)
-            return (count < most_rounds) & (spent * (count + 1) <= budget * count)  # with one more like the others
+            return (count < most_rounds) & (spent * (count + 1) <= budget * count)  # one more average round fits
 
         def another(so_far: tuple[jax.Array, Episodes]) -> tuple[jax.Array, Episodes]:
             count, episodes = so_far
@@ -73,10 +73,10 @@ class Evaluation(Part):
     measure: Any | None = None
     """A function of `(policy, batch)`, or its name, to [log at each evaluation](inside.md#a-measure-of-your-own)."""
     measure_size: Count = 1024
-    """The transitions in its batch."""
+    """The number of transitions in the batch that `measure` gets."""
 
     def rounds(self, env: Env, horizon: int) -> Rounds:
-        """A round is so small that it fits an interim evaluation's budget even if every episode lasts to its limit."""
+        """Sizes a round to fit an interim evaluation's budget, even if every episode lasts to its time limit."""
         if self.episodes != AUTOMATIC:
             return Rounds(self.episodes)
         source = env.source()
@@ -91,7 +91,7 @@ class _Playing(NamedTuple):
     state: PyTree
     obs: PyTree
     carry: PyTree
-    episodes: Episodes  # so far, with `cut` true for those still running
+    episodes: Episodes  # the totals so far, with `cut` true for episodes that are still running
 
 
 def evaluate(
@@ -102,9 +102,9 @@ def evaluate(
     max_steps: int,
     epsilon: float = 0.0,
 ) -> Episodes:
-    """Plays each environment's first episode, whole, so that short episodes count no more than long ones.
+    """Plays exactly one episode in each environment, so that short episodes count no more than long ones.
 
-    An environment on the host takes no step more than it must.
+    Environments on the host stop as soon as the last episode ends.
     """
 
     def step(_: Any, now: _Playing) -> _Playing:
@@ -123,7 +123,7 @@ def evaluate(
     def goes_on(now: _Playing) -> jax.Array:
         return (now.time < max_steps) & now.episodes.cut.any()
 
-    # An accelerator waits on the host to learn whether to go on, so it asks once a block. XLA folds this to a constant.
+    # On an accelerator the loop's condition waits for the host, so test it once per block. XLA makes `block` constant.
     block = 1 if env.spec.on_host else jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: loops.BLOCK)
     reset_key, step_key = jax.random.split(key)
     zeros = jnp.zeros(env.spec.num_envs, jnp.float32)

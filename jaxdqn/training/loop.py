@@ -28,20 +28,20 @@ class TrainState(NamedTuple):
     agent: AgentState
     env: PyTree
     obs: PyTree  # [N, ...]
-    episode_return: jax.Array  # [N] so far
-    episode_length: jax.Array  # [N] so far
+    episode_return: jax.Array  # [N] the running episode's return so far
+    episode_length: jax.Array  # [N] the running episode's steps so far
 
 
 _ENDED = "#ended/"
 
 
 def is_per_episode(metric: str) -> bool:
-    """Whether `Loop` gives it as a sum over `episodes`."""
+    """Whether `Loop` reports `metric` as a sum over the episodes that ended."""
     return metric in ("episode_return", "episode_length") or metric.startswith(_ENDED)
 
 
 def column(metric: str) -> str:
-    """What users call one of `Loop`'s metrics."""
+    """The column name that users see for one of `Loop`'s metrics."""
     return metric.removeprefix(_ENDED)
 
 
@@ -54,7 +54,7 @@ Phase = Callable[[Any, TrainState, jax.Array], tuple[TrainState, Metrics]]
 
 
 class Loop:
-    """The pure functions of a resolved `Trainer`. Iterations count from the first one of the warm-up."""
+    """The pure functions of a resolved `Trainer`. Iterations count from the start of the warm-up."""
 
     def __init__(self, trainer: TrainerSettings) -> None:
         self.trainer, self.agent = trainer, narrowed(trainer.agent)
@@ -84,11 +84,11 @@ class Loop:
     def _observe(self, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
         step = Parts(self.agent, self.spec, state, tick).reward(step)
         following = self.agent.observe(self.spec, state, step, tick)
-        parts_have_seen_it = following.parts is not state.parts  # an `observe` that is written anew leaves them out
+        parts_have_seen_it = following.parts is not state.parts  # false if an overriding `observe` skips the hooks
         return following if parts_have_seen_it else Parts(self.agent, self.spec, following, tick).observe(step)
 
     def _advance(self, state: TrainState, tick: jax.Array) -> tuple[TrainState, Metrics]:
-        """One step of every environment."""
+        """Acts, steps every environment once, and lets the agent observe the transitions."""
         act_key, env_key = jax.vmap(_key, (None, 0, None))(state.seed, jnp.array([_ACT, _ENV]), tick)
         agent, action = in_32_bits(self.agent.act)(self.spec, state.agent, state.obs, act_key, tick)
         env, step = self.env.step(env_key, state.env, action)
@@ -98,7 +98,7 @@ class Loop:
         so_far = state.episode_return + step.reward, state.episode_length + 1
         at_end = {"episodes": jnp.ones_like(step.reward), "episode_return": so_far[0], "episode_length": so_far[1]}
         at_end |= {f"{_ENDED}env/{name}": x.reshape(len(x), -1).mean(1) for name, x in step.episode_metrics.items()}
-        at_end = dict(sorted(at_end.items()))  # as JAX orders them, so that a loop adds them up with no shuffle
+        at_end = dict(sorted(at_end.items()))  # JAX's key order, so that a loop sums them without reordering
         sums = jnp.where(step.done, jnp.stack(list(at_end.values()), dtype=jnp.float32), 0).sum(axis=1)
         metrics = {
             f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps for k, v in step.metrics.items()
@@ -107,7 +107,7 @@ class Loop:
         return TrainState(state.seed, agent, env, step.obs, *(jnp.where(step.done, 0, x) for x in so_far)), metrics
 
     def collect(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
-        """An iteration that only observes."""
+        """Takes one iteration's environment steps, without learning."""
         count = self.agent.rollout_steps
         if count == 1:
             return self._advance(state, iteration)
@@ -140,7 +140,7 @@ class Loop:
 
     @in_32_bits
     def measure(self, state: TrainState, iteration: jax.Array) -> Metrics:
-        """What `eval.measure` gives after `iteration` iterations, as scalars under the names of their columns."""
+        """The results of `eval.measure` after `iteration` iterations, as scalars keyed by column name."""
         settings = self.trainer.eval
         if settings.measure is None:
             return {}

@@ -20,8 +20,8 @@ def _promoted(initial: Any, stepped: jax.ShapeDtypeStruct) -> Any:
 def scan(step: Body, carry: PyTree, clocks: jax.Array, platform: str | None = None) -> tuple[PyTree, PyTree]:
     """`jax.lax.scan` over `clocks` [T], with the random numbers of 32 steps drawn at once, as `run` draws them.
 
-    `platform` is what it will be compiled for: by default, JAX's default backend. To differentiate through the loop,
-    use `jax.lax.scan`.
+    `platform` is the backend that the loop will be compiled for, by default JAX's default. To differentiate through
+    the loop, use `jax.lax.scan`.
     """
     platform, clocks = platform or jax.default_backend(), jnp.asarray(clocks)
     step = without_sorts(step) if platform == "gpu" else step

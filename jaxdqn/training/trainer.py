@@ -30,7 +30,7 @@ class Trainer(TrainerSettings):
 
     @one_call(within_another=True)
     def resolve(self) -> Self:  # type: ignore[override]
-        """A copy with everything automatic settled, or an InputError if the settings cannot work."""
+        """A copy with every automatic setting resolved. Raises an InputError if the settings cannot work."""
         with under("env"):
             env = self.env.resolve()
         width = env.num_envs if self.follow_width else self.tuned.num_envs
@@ -66,24 +66,24 @@ class Trainer(TrainerSettings):
 
     @property
     def iterations(self) -> int:
-        """The calls of `step`, after `init`, that make up `steps`."""
+        """The number of calls of `step`, after `init`, that complete `steps`."""
         loop = self._loop()
         return loop.iterations - loop.warmup
 
     def init(self, seed: int | jax.Array) -> TrainState:
-        """The state for an integer seed or a key, after the phase that only observes."""
+        """The initial state for an integer seed or a key. It includes the warm-up, which observes without learning."""
         loop = self._loop()
         return jax.lax.scan(loop.collect, loop.start(seed), jnp.arange(loop.warmup))[0]
 
     def step(self, state: TrainState, iteration: int | jax.Array) -> tuple[TrainState, Metrics]:
-        """Iteration number `iteration`, counted from 0: a body for `jax.lax.scan`.
+        """Runs iteration number `iteration`, counted from 0. Use it as the body of `jax.lax.scan`.
 
         The metrics are scalars. `episode_return`, `episode_length` and the environment's episode metrics are
         means over the `episodes` that ended in this iteration, and NaN if none did.
         """
         loop = self._loop()
         since_start = jnp.asarray(iteration) + loop.warmup
-        following, played = loop.collect(_in_classes_of(loop, state), since_start)
+        following, played = loop.collect(_with_env_classes(loop, state), since_start)
         following, learned = loop.learn(following, since_start)
         ended = played["episodes"]
         return _arranged_as(state, following), learned | {
@@ -101,8 +101,8 @@ def _arranged_as(like: PyTree, tree: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(tree))
 
 
-def _in_classes_of(loop: Loop, state: TrainState) -> TrainState:
-    """Each call constructs its environment anew, and a factory may define the classes of its state anew as well."""
+def _with_env_classes(loop: Loop, state: TrainState) -> TrainState:
+    """Rebuilds `state` with the classes of `loop`'s environment, since a factory may define new ones on each call."""
     if isinstance(loop.trainer.env.id, str) and not is_reference(loop.trainer.env.id):
         return state
     env, obs = _arranged_as(jax.eval_shape(loop.env.reset, jax.random.key(0)), (state.env, state.obs))
@@ -124,7 +124,7 @@ class TrainersLoop(Loop):
 
     @property
     def phases(self) -> list[Phase]:
-        """What an iteration does after the warm-up, in order. One of the warm-up only collects."""
+        """The phases of an iteration after the warm-up, in order. A warm-up iteration only collects."""
         return [TrainersLoop.step] if self._overrides("step") else [Loop.collect, Loop.learn]
 
     def start(self, seed: Any, weights: Weights | None = None) -> TrainState:
