@@ -63,7 +63,7 @@ def _per_iteration(loop: hlo.Loop, iterations: int) -> dict[str, Any]:
 
 def of_jaxdqn(config: Any, changes: Config, runs: int) -> dict[str, Any]:
     program = Program(make_request(config, changes).base.resolve())
-    if program.source.is_outside:
+    if program.source.is_on_host:
         raise InputError("runs on the host, and a callback cannot be compiled without a card.", "env.id")
     compiled, options = Compiled(program, [h100()], runs), compiler_options("gpu")
     block = compiled.blocks.length

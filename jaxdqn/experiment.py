@@ -12,7 +12,7 @@ import jax
 
 from jaxdqn.admission.admit import Admitted, admit
 from jaxdqn.admission.advice import announcements, warnings_for
-from jaxdqn.admission.opening import mend, opening, share_sources
+from jaxdqn.admission.opening import mend, opening, share_checkpoints
 from jaxdqn.admission.origins import initial_weights
 from jaxdqn.driver.callbacks import Callback
 from jaxdqn.driver.job import Job
@@ -134,13 +134,13 @@ def _open_and_train(admitted: Admitted, callbacks: Sequence[Callback], display: 
             manifest=manifest,
             programs=programs,
             capacities=capacities,
-            sources=share_sources(opened),
+            checkpoints=share_checkpoints(opened),
             initial_weights=initial_weights,
             saving=admitted.base.checkpoint,
             directory=opened.directory if opened else None,
             catalog=opened.catalog if opened else None,
         )
-        for line in announcements(admitted, resumed=len(job.sources)):
+        for line in announcements(admitted, resumed=len(job.checkpoints)):
             display.say(line)
         for warning in warnings_for(admitted) if opened else ():
             display.warn(warning)

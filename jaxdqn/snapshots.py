@@ -22,11 +22,11 @@ def changed_arrays(checkpoint: Checkpoint, program: Program) -> list[str]:
     return sorted(name for name in (old.keys() | new.keys()) - set(TALLY) if old.get(name) != new.get(name))
 
 
-def read_carries(path: Path, program: Program, sources: Mapping[int, Checkpoint]) -> dict[int, RunState]:
+def read_carries(path: Path, program: Program, checkpoints: Mapping[int, Checkpoint]) -> dict[int, RunState]:
     """Reads each run's carry from its checkpoint, which may have been saved on other devices."""
     carries = {}
-    for checkpoint in {source.folder: source for source in sources.values()}.values():
-        runs = {run for run, source in sources.items() if source.folder == checkpoint.folder}
+    for checkpoint in {own.folder: own for own in checkpoints.values()}.values():
+        runs = {run for run, own in checkpoints.items() if own.folder == checkpoint.folder}
         stale = () if checkpoint.metrics == program.tallied else TALLY  # drop a tally of different metrics
         for run, arrays in read_runs(path, checkpoint, runs).items():
             carries[run] = program.from_names({name: x for name, x in arrays.items() if name not in stale})

@@ -10,12 +10,13 @@ from jaxdqn.admission import admit
 from jaxdqn.objects.dotted import flatten
 from jaxdqn.objects.naming import is_reference
 from jaxdqn.runtime.compiled import Compiled
+from jaxdqn.runtime.devices import CPU_OPTIONS
 from jaxdqn.runtime.program import Program
 from jaxdqn.settings import to_table
 from tests.helpers import OLDER_EMITTERS, ROOT
 
-# The tests spend most of their time compiling, and each of these takes about a third off. Child processes inherit them.
-os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=1 {OLDER_EMITTERS}"
+# The tests spend most of their time compiling, and each of these shortens that. Child processes inherit them.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0 {OLDER_EMITTERS}"
 gc.set_threshold(100_000)  # tracing makes many objects, and JAX's caches make every full collection slow
 jax.config.update("jax_num_cpu_devices", 2)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=20)
@@ -39,6 +40,13 @@ def _compilation_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _quick_compilation(request, monkeypatch):
+    """A quick test trains for a moment, so its machine code is not worth optimising. Slow ones compile as users do."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setitem(CPU_OPTIONS, "xla_backend_optimization_level", 0)
 
 
 _programs, _executables = cachetools.LRUCache(12), cachetools.LRUCache(24)
@@ -71,7 +79,7 @@ def _shared_programs(request, monkeypatch):
 
     def reuse(compiled, *names):
         settings = compiled.program.settings
-        if compiled.program.source.is_outside or not _is_built_in(settings):
+        if compiled.program.source.is_on_host or not _is_built_in(settings):
             return prepare(compiled, *names)
         layout = compiled.width, compiled.sharding, compiled.blocks, compiled.most_spans, repr(compiled.options)
         for name in names:

@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[1]
 
 OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""  # gone since
 
+OPTIMISED = jaxdqn.compiler_options("cpu")
+
 TINY = {
     "steps": 2000,
     "env.id": "CartPole-v1",
@@ -121,7 +123,10 @@ def stop_at(step):
 
 def train(trainer, seed=0):
     """The final state and every iteration's metrics, through the pure core."""
-    return jax.jit(lambda: jax.lax.scan(trainer.step, trainer.init(seed), jnp.arange(trainer.iterations)))()
+    options = OPTIMISED if trainer.resolve().steps >= 20_000 else None
+    return jax.jit(
+        lambda: jax.lax.scan(trainer.step, trainer.init(seed), jnp.arange(trainer.iterations)), compiler_options=options
+    )()
 
 
 def predict(trainer, state, obs):

@@ -13,7 +13,7 @@ from jaxdqn.envs.host.stepping.generators import seeded
 from jaxdqn.errors import ALLOW_CODE_CHANGE
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.identity import fingerprint
-from jaxdqn.identity.host_code import ROLLOUT_STEPS, HostCode, HostFingerprint, as_they_are, edits
+from jaxdqn.identity.host_code import ROLLOUT_STEPS, HostCode, HostFingerprint, edits, trial_of
 from jaxdqn.identity.tables import digest
 from jaxdqn.networks import Prediction
 from jaxdqn.runtime.program import Program
@@ -51,8 +51,8 @@ def _host_code(program: Program) -> dict[str, HostCode]:
     """Returns the host code that a program runs: its environment's, and that of any callbacks in its jaxprs."""
     found = {"environment": program.source.host_code()}
     if callbacks := [x for traced in program.jaxprs for x in fingerprint.callbacks_in(traced.jaxpr)]:
-        play = dict if program.source.is_outside else _device_rollout(program.settings.env)
-        found["callbacks"] = HostCode(as_they_are({f"callback {i}": x for i, x in enumerate(callbacks)}, play))
+        play = dict if program.source.is_on_host else _device_rollout(program.settings.env)
+        found["callbacks"] = HostCode(trial_of({f"callback {i}": x for i, x in enumerate(callbacks)}, play))
     return found
 
 

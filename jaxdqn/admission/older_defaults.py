@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxdqn.errors import InputError
-from jaxdqn.identity.tables import deciding
+from jaxdqn.identity.tables import result_settings
 from jaxdqn.objects.dotted import flatten, is_under
 from jaxdqn.request.experiment import Experiment
 from jaxdqn.settings import to_table
@@ -40,7 +40,7 @@ def resolved_with(asked: Experiment, kept: Mapping[str, Any]) -> Experiment:
 
 def note_upgrade(stored: StoredPoint, asked: Experiment, release: str) -> None:
     """Sets `stored.kept` to the older defaults needed under `release`. `asked` is the same point in this request."""
-    values = deciding(stored.values, _NOT_OUR_DEFAULTS)
+    values = result_settings(stored.values, _NOT_OUR_DEFAULTS)
     unset = {key: value for key, value in values.items() if key not in stored.given}
     set_now = unset.keys() & given_keys(asked)
     try:

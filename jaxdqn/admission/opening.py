@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxdqn.admission.admit import Admitted
 from jaxdqn.admission.config import config_table
-from jaxdqn.admission.resumption import find_sources, furthest_step
+from jaxdqn.admission.resumption import find_checkpoints, furthest_step
 from jaxdqn.errors import InputError
 from jaxdqn.identity import fingerprint
 from jaxdqn.request.request import Run
@@ -24,7 +24,7 @@ Warn = Callable[[str], None]
 class Opened(NamedTuple):
     directory: Directory
     catalog: Catalog
-    sources: dict[int, Checkpoint]  # the checkpoint of each pending run that has one
+    checkpoints: dict[int, Checkpoint]  # the checkpoint of each pending run that has one
 
 
 def _listed(runs: list[int]) -> str:
@@ -42,12 +42,16 @@ def _note_start(admitted: Admitted) -> None:
     )
 
 
-def _recover_policy(admitted: Admitted, run: Run, source: Checkpoint | None) -> bool:
-    """Restores a lost policy from `source`, if that checkpoint is at the result's step. Returns whether it did."""
+def _recover_policy(admitted: Admitted, run: Run, checkpoint: Checkpoint | None) -> bool:
+    """Restores a lost policy from `checkpoint`, if that checkpoint is at the result's step. Returns whether it did."""
     program, step = admitted.programs[run], admitted.manifest.runs[run.number].step
-    if not source or source.iteration * program.loop.steps_per_iteration != step or changed_arrays(source, program):
+    if (
+        not checkpoint
+        or checkpoint.iteration * program.loop.steps_per_iteration != step
+        or changed_arrays(checkpoint, program)
+    ):
         return False
-    carry = read_carries(admitted.path, program, {run.number: source})[run.number]
+    carry = read_carries(admitted.path, program, {run.number: checkpoint})[run.number]
     save_policy(admitted.path, run, program, program.policy(carry))
     return True
 
@@ -58,12 +62,12 @@ def _warn_of_losses(admitted: Admitted, opened: Opened, warn: Warn) -> None:
     if runs := opened.directory.incomplete():
         warn(f"metrics.csv was the only record of run {_listed(runs)}, and it has lost rows.")
     has_result = [run.number for run in admitted.pending if admitted.manifest.runs[run.number].step]
-    if runs := [run for run in has_result if run not in opened.sources]:
+    if runs := [run for run in has_result if run not in opened.checkpoints]:
         warn(f"Run {_listed(runs)} has no checkpoint, and trains from the start. Its results stay meanwhile.")
 
 
-def _furthest_steps(admitted: Admitted, sources: Mapping[int, Checkpoint]) -> dict[int, int]:
-    return {run.number: furthest_step(admitted, run, sources.get(run.number)) for run in admitted.pending}
+def _furthest_steps(admitted: Admitted, checkpoints: Mapping[int, Checkpoint]) -> dict[int, int]:
+    return {run.number: furthest_step(admitted, run, checkpoints.get(run.number)) for run in admitted.pending}
 
 
 @contextmanager
@@ -73,21 +77,23 @@ def opening(admitted: Admitted, warn: Warn) -> Iterator[Opened]:
         concluded = [run for run in admitted.programs if manifest.runs[run.number].status != "pending"]
         without_policy = [run for run in concluded if policies.is_lost(path, run.number)]
         catalog = Catalog(path)
-        sources = find_sources(admitted, catalog, [*pending, *without_policy])
+        checkpoints = find_checkpoints(admitted, catalog, [*pending, *without_policy])
         directory = Directory(path, manifest, held, [run.number for run in pending or admitted.programs])
-        opened = Opened(directory, catalog, {r.number: sources[r.number] for r in pending if r.number in sources})
+        opened = Opened(
+            directory, catalog, {r.number: checkpoints[r.number] for r in pending if r.number in checkpoints}
+        )
 
         # Nothing has been written so far, and nothing is refused from here on.
         _warn_of_losses(admitted, opened, warn)
         if pending or admitted.notes:
             _note_start(admitted)
         metrics = [name for program in dict.fromkeys(admitted.programs.values()) for name in program.columns]
-        directory.begin(config_table(admitted.base, manifest), metrics, _furthest_steps(admitted, sources))
+        directory.begin(config_table(admitted.base, manifest), metrics, _furthest_steps(admitted, checkpoints))
         with writing(path):
             catalog.tidy()
         directory.mend_policies([run.number for run in concluded])
         if runs := [
-            run.number for run in without_policy if not _recover_policy(admitted, run, sources.get(run.number))
+            run.number for run in without_policy if not _recover_policy(admitted, run, checkpoints.get(run.number))
         ]:
             warn(f"The policy of run {_listed(runs)} is missing, and no checkpoint has it.")
         yield opened
@@ -102,11 +108,11 @@ def mend(admitted: Admitted, warn: Warn) -> None:
             opened.directory.finish()
 
 
-def share_sources(opened: Opened | None) -> dict[int, Checkpoint]:
+def share_checkpoints(opened: Opened | None) -> dict[int, Checkpoint]:
     """Broadcasts the checkpoints that process 0 found, by run. A checkpoint that holds many runs is sent once."""
-    own = opened.sources if opened else {}
-    distinct = {source.folder: source for source in own.values()}
-    indexes = {folder: source.model_dump() for folder, source in distinct.items()}
-    indexes, folders = cluster.from_leader([indexes, [(run, source.folder) for run, source in own.items()]])
+    own = opened.checkpoints if opened else {}
+    distinct = {checkpoint.folder: checkpoint for checkpoint in own.values()}
+    indexes = {folder: checkpoint.model_dump() for folder, checkpoint in distinct.items()}
+    indexes, folders = cluster.from_leader([indexes, [(run, checkpoint.folder) for run, checkpoint in own.items()]])
     checkpoints = {folder: Checkpoint(**index) for folder, index in indexes.items()}
     return {run: checkpoints[folder] for run, folder in folders}

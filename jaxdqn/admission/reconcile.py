@@ -7,7 +7,7 @@ from jaxdqn.admission.mismatch import Mismatch
 from jaxdqn.admission.older_defaults import given_keys, kept_by_all, note_upgrade, resolved_with
 from jaxdqn.errors import InputError, bad_value
 from jaxdqn.identity import fingerprint
-from jaxdqn.identity.tables import deciding, digest
+from jaxdqn.identity.tables import digest, result_settings
 from jaxdqn.networks import recipes
 from jaxdqn.objects.dotted import is_under
 from jaxdqn.objects.naming import UNNAMED
@@ -84,7 +84,7 @@ def _kept_by_point(request: Request, manifest: Manifest) -> dict[str, dict[str, 
 
 
 def _check_same(stored: StoredPoint, rebuilt: Experiment, ignore: list[str]) -> None:
-    old, new = (deciding(table, ignore) for table in (stored.values, to_table(rebuilt, exact=stored.is_exact)))
+    old, new = (result_settings(table, ignore) for table in (stored.values, to_table(rebuilt, exact=stored.is_exact)))
     # A key on one side only comes from a part whose kind changed, or was added by a later release.
     one_sided = {k for k in old.keys() ^ new.keys() if ".options." in k or "_options." in k or k in old}
     changed = sorted({k for k in old.keys() & new.keys() if old[k] != new[k]}) or sorted(one_sided)

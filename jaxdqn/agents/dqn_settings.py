@@ -99,8 +99,10 @@ class DQNSettings(AgentSettings):
     def widened(self, spec: Spec, widening: Widening) -> Self:
         narrow, usual = self._narrow(spec, widening, sizes=["batch_size"]), _defaults_for(spec)
         surplus = _WIDE_UPDATES_WITH_CORE if self.has_core else usual.wide_updates
-        haste = min(widening.haste * surplus, widening.ratio)
-        updates = unless_written(self.updates_per_iteration, max(1, round(narrow.updates_per_iteration * haste)))
+        updates_ratio = min(widening.updates_ratio * surplus, widening.ratio)
+        updates = unless_written(
+            self.updates_per_iteration, max(1, round(narrow.updates_per_iteration * updates_ratio))
+        )
         # Use the learning rate of a narrow run that makes as many updates per transition.
         same_ratio = self.replace(updates_per_iteration=max(1, round(updates / widening.ratio)))
         changes = {

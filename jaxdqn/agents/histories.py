@@ -10,12 +10,12 @@ from jaxdqn.errors import InputError
 from jaxdqn.networks.passes import Role
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.networks.recurrent import Recurrent, Seen, Unrolled
+from jaxdqn.networks.recurrent import CoreInputs, Recurrent, Unrolled
 from jaxdqn.spec import Batch, PyTree
 from jaxdqn.spec.trees import merge_leading
 
 
-def latest(is_off_path: jax.Array, time_limit: int) -> jax.Array:
+def off_path_times(is_off_path: jax.Array, time_limit: int) -> jax.Array:
     """Distinct time indices [count, B]: the steps marked in `is_off_path` [T, B], latest first, padded with others.
 
     A step is off the path if its successor is not the next step's observation. That happens at a time limit and at a
@@ -31,12 +31,12 @@ class Successors(NamedTuple):
 
     last: jax.Array  # [L, B] the step whose successor each target bootstraps from
     times: jax.Array  # [count, B] the steps whose successor is not the next step's observation
-    seen: Seen  # [count, B, ...] those successors
+    seen: CoreInputs  # [count, B, ...] those successors
 
 
 class History(NamedTuple):
     state: PyTree  # [B, ...] the core's state before the first step
-    seen: Seen  # [T, B, ...]
+    seen: CoreInputs  # [T, B, ...]
     burn_in: int
     length: int  # L, the steps after the burn-in that are in the batch
     successors: Successors | None = None

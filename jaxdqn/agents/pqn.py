@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxdqn.agents.base import Agent, noise_key_of
 from jaxdqn.agents.bundles import Bundle
-from jaxdqn.agents.histories import History, latest
+from jaxdqn.agents.histories import History, off_path_times
 from jaxdqn.agents.lessons import Lesson
 from jaxdqn.agents.pqn_settings import PQNSettings
 from jaxdqn.agents.state import AgentState
@@ -16,7 +16,7 @@ from jaxdqn.bootstraps import Backup
 from jaxdqn.networks.kernels import fence
 from jaxdqn.networks.nets import Nets
 from jaxdqn.networks.qfunction import Weights
-from jaxdqn.networks.recurrent import Carry, Seen
+from jaxdqn.networks.recurrent import Carry, CoreInputs
 from jaxdqn.replay.storage import overwrite, take
 from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition
 from jaxdqn.spec.trees import merge_leading, where
@@ -108,7 +108,7 @@ class PQN(PQNSettings, Agent, kind="pqn"):
     def next_values(self, spec: Spec, state: AgentState) -> jax.Array:
         """Max Q [T, N] of each successor. Reuses the values from acting, except at the last step and time limits."""
         rollout, steps = state.memory, state.memory.steps
-        times = latest(steps.truncated.at[-1].set(True), spec.time_limit)  # [count, N]
+        times = off_path_times(steps.truncated.at[-1].set(True), spec.time_limit)  # [count, N]
         at = times, jnp.arange(spec.num_envs)
         carry: PyTree = ()
         if self.has_core:
@@ -119,7 +119,7 @@ class PQN(PQNSettings, Agent, kind="pqn"):
         fresh = self.q_function(spec).step(state.online, carry, obs)[1].best().reshape(times.shape)
         return jnp.roll(rollout.values, -1, axis=0).at[at].set(fresh, unique_indices=True)
 
-    def _deal(self, spec: Spec, key: jax.Array) -> jax.Array:
+    def _minibatch_positions(self, spec: Spec, key: jax.Array) -> jax.Array:
         """Shuffles the flattened rollout into minibatches of positions [updates, B]. With a core, time is first."""
         # This sorts once, where `permutation` sorts twice. A rare tie only leaves two samples side by side.
         order = jnp.argsort(jax.random.bits(key, (self.epochs, self._shuffled_items(spec)))).reshape(self.updates(), -1)
@@ -148,7 +148,7 @@ class PQN(PQNSettings, Agent, kind="pqn"):
         length, carries = self.rollout_steps, rollout.carries
         envs = dealt.position[: len(zeros) // length]
         time_major = jax.tree.map(lambda x: x.reshape(length, -1, *x.shape[1:]), obs)
-        seen = Seen(time_major, carries.action[:, envs], carries.reward[:, envs])
+        seen = CoreInputs(time_major, carries.action[:, envs], carries.reward[:, envs])
         return lesson._replace(history=History(jax.tree.map(lambda x: x[0, envs], carries.state), seen, 0, length))
 
     def learn(
@@ -170,7 +170,7 @@ class PQN(PQNSettings, Agent, kind="pqn"):
             online, optimizer = change((state.online, state.optimizer))
             return state._replace(online=online, optimizer=optimizer)
 
-        order = self._deal(spec, key)
+        order = self._minibatch_positions(spec, key)
         batches = _Minibatch(order, take(flat.action, order), take(targets.ravel(), order), jnp.arange(count))
         state, sums = loops.summed(update, regrouped(bundle.tie, state), batches, count)
         return regrouped(bundle.untie, state), {name: total / count for name, total in sums.items()}

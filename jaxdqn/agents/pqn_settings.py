@@ -52,7 +52,7 @@ class PQNSettings(AgentSettings):
         is_long = widening.stretch >= 8
         fewer = min(narrow.epochs, max(2, narrow.epochs // 2))
         epochs = unless_written(self.epochs, fewer if is_long else narrow.epochs)
-        updates = narrow.updates() * widening.haste * (2 if is_long else 1) * steps / narrow.rollout_steps
+        updates = narrow.updates() * widening.updates_ratio * (2 if is_long else 1) * steps / narrow.rollout_steps
         items = self.replace(rollout_steps=steps)._shuffled_items(spec)
         minibatches = unless_written(self.minibatches, _divisor_near(items, updates / epochs))
 
@@ -67,9 +67,9 @@ class PQNSettings(AgentSettings):
 
         Values propagate back one λ-trace per iteration. Images have a shorter trace, and a core needs long rollouts.
         """
-        if self.has_core or widening.haste < 1.5:
+        if self.has_core or widening.updates_ratio < 1.5:
             return 1
-        return 4 if spec.image_side >= GRID_SIDE and widening.haste >= 3 else 2
+        return 4 if spec.image_side >= GRID_SIDE and widening.updates_ratio >= 3 else 2
 
     def _shuffled_items(self, spec: Spec) -> int:
         """The number of items shuffled into minibatches: transitions or, with a core, whole rollouts."""

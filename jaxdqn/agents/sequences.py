@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from pydantic import Field
 
-from jaxdqn.agents.histories import History, Successors, latest
-from jaxdqn.networks.recurrent import NO_ACTION, Carry, Seen
+from jaxdqn.agents.histories import History, Successors, off_path_times
+from jaxdqn.networks.recurrent import NO_ACTION, Carry, CoreInputs
 from jaxdqn.replay import Replay, ReplayState
 from jaxdqn.replay.storage import overwrite, take
 from jaxdqn.settings import Fraction, Part
@@ -81,12 +81,12 @@ class Sequences(Part):
         stored = jax.tree.map(lambda x: take(x, (number % len(x), env)), memory.carries)
         goes_on = (steps.discount > 0) & ~truncated & (tick >= 0)
         last_action = jnp.concatenate([stored.action[None], jnp.where(goes_on, steps.action, NO_ACTION)[:-1]])
-        seen = Seen(steps.obs, last_action, jnp.concatenate([stored.reward[None], steps.reward[:-1]]))
+        seen = CoreInputs(steps.obs, last_action, jnp.concatenate([stored.reward[None], steps.reward[:-1]]))
 
         # From here on, times count from the end of the burn-in.
         tick, truncated = tick[burn_in:], truncated[burn_in:]
         is_off_path = (truncated | (tick == ticks - 1)).at[-1].set(True) & (tick < ticks)
-        times = latest(is_off_path, spec.time_limit)
+        times = off_path_times(is_off_path, spec.time_limit)
         ends = read(tick[0] + times).batch
         batch, later, _ = read(tick[:length], n_step, gamma)
         last = jnp.arange(length)[:, None] + later
@@ -96,7 +96,7 @@ class Sequences(Part):
 
         share = is_valid * (is_valid.size / jnp.maximum(is_valid.sum(), 1))
         batch = merge_leading(batch._replace(weight=weight * share))
-        successors = Successors(last, times, Seen(ends.next_obs, ends.action, ends.reward))
+        successors = Successors(last, times, CoreInputs(ends.next_obs, ends.action, ends.reward))
         return batch, History(stored.state, seen, burn_in, length, successors)
 
     def priorities(self, batch: Batch, errors: jax.Array) -> jax.Array:

@@ -73,7 +73,7 @@ class Driver:
                         break
                 self.saver.finish()
             finally:
-                self.saver.wind_up()
+                self.saver.finish_after_failure()
                 if self.job.directory:
                     self.job.directory.finish()
         # A signal that arrived during the last save must still end the user's script, which may start more runs.

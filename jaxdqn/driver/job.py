@@ -19,7 +19,7 @@ class Job(NamedTuple):
     manifest: Manifest
     programs: Mapping[Run, Program]  # the program of each run to train
     capacities: Mapping[Program, Capacity]
-    sources: Mapping[int, Checkpoint]  # the checkpoint to resume from, by run number, for runs that have one
+    checkpoints: Mapping[int, Checkpoint]  # the checkpoint to resume from, by run number, for runs that have one
     initial_weights: Callable[[Run], Weights | None]  # gives None for a run that is initialised at random
     saving: Saving
     directory: Directory | None  # None except in process 0, which writes the tables

@@ -22,7 +22,7 @@ def keep_evaluated(path: Path, wave: Wave) -> None:
         return
     scores = wave.evaluated()
     weights = wave.policies() if scores else {}
-    for run in wave.own if scores or wave.has_stood_still else ():
+    for run in wave.own if scores or wave.took_no_steps else ():
         kept = Kept(path, run.number)
         earlier = kept.scores(before=wave.step) if keep == "best" else {}
         is_wanted = run in scores and (keep == "all" or best_of(earlier | {wave.step: scores[run]}) == wave.step)
@@ -52,7 +52,7 @@ def score_best(path: Path, manifest: Manifest, wave: Wave, outcomes: Mapping[Run
         if outcome.best_step:
             weights = policy_file.read(kept.path(outcome.best_step), manifest.values(run.number)["agent"]).weights
             bests[run] = _arranged_as(wave.program.weights, weights)
-    for run, score in wave.retried(bests).items():
+    for run, score in wave.rescored(bests).items():
         outcomes[run].best_return = score
 
 

@@ -68,7 +68,7 @@ class Saver:
         if self._under_way:
             self.settle(cluster.gather(self._writing.result()))
 
-    def wind_up(self) -> None:
+    def finish_after_failure(self) -> None:
         """Waits for the write to end. Commits only in a single process, since a failure leaves hosts out of step."""
         if jax.process_count() == 1:
             self.finish()

@@ -17,7 +17,7 @@ def _cohorts(job: Job) -> list[plan.Cohort]:
     """Groups runs by program and iteration. The cohorts of one program are adjacent in the list."""
     found: dict[Program, dict[int | None, list[Run]]] = {}
     for run, program in job.programs.items():
-        iteration = job.sources[run.number].iteration if run.number in job.sources else None
+        iteration = job.checkpoints[run.number].iteration if run.number in job.checkpoints else None
         found.setdefault(program, {}).setdefault(iteration, []).append(run)
     return [
         plan.Cohort(program, runs, job.capacities[program]) for program, own in found.items() for runs in own.values()
@@ -27,7 +27,7 @@ def _cohorts(job: Job) -> list[plan.Cohort]:
 def _steps_left(job: Job) -> int:
     total = 0
     for run, program in job.programs.items():
-        done = job.sources[run.number].iteration if run.number in job.sources else program.loop.first_iteration
+        done = job.checkpoints[run.number].iteration if run.number in job.checkpoints else program.loop.first_iteration
         total += (program.loop.iterations - done) * program.loop.steps_per_iteration
     return total
 

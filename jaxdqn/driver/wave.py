@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdqn.driver.cadence import Cadence
 from jaxdqn.driver.job import Job
-from jaxdqn.envs.source import Live
+from jaxdqn.envs.source import OpenEnvs
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.request.request import Run
 from jaxdqn.runtime.compiled import Compiled, most_spans
@@ -63,37 +63,39 @@ class Wave:
         hyper = {key: hyperparameters(settings) for key, settings in settings_of.items()}
         threads = len(placement.here())
         self._executor = compiled and Executor(compiled, [hyper[id(run.settings)] for run in self.own], threads)
-        self._most_spans = 1 if row_by_row or self.program.source.is_outside else most_spans(jax.default_backend())
+        self._most_spans = 1 if row_by_row or self.program.source.is_on_host else most_spans(jax.default_backend())
         settings, size = self.program.settings, self.loop.steps_per_iteration
         log_period, eval_period = int(settings.log.every_steps), int(settings.eval.every_steps)
         self._logging, self._evaluating = Cadence((log_period, eval_period), size), Cadence((eval_period,), size)
 
         self.iteration = self.loop.first_iteration
         self.saved_steps: list[int] = []  # the steps at which the wave was checkpointed
-        self.has_stood_still = False  # whether the last chunk was empty, as the first after a restore is
+        self.took_no_steps = False  # whether the last chunk was empty, as the first after a restore is
         self._pace = 1.0  # the iterations that fit in a chunk
         self._just_restored = False
-        self._live: list[Live] = []  # each run's environments, if they run outside the compiled loop
+        self._live: list[OpenEnvs] = []  # each run's environments, if they run outside the compiled loop
         self._finite: Sequence[bool] = []
         self._scores: list[Row] | None = None  # each run's evaluation at this iteration, once computed
 
     def begin(self, job: Job) -> None:
         """Starts the runs, or restores them. Either all have a checkpoint at the same iteration, or none has."""
-        if source := job.sources.get(self.runs[0].number):
-            self.iteration, self._just_restored = source.iteration, True
+        if checkpoint := job.checkpoints.get(self.runs[0].number):
+            self.iteration, self._just_restored = checkpoint.iteration, True
             self.saved_steps.append(self.step)
         if not self._executor:
             return
-        if source:
+        if checkpoint:
             self._executor.compiled.prepare("advance", "evaluate")
-            carries = read_carries(job.path, self.program, {run.number: job.sources[run.number] for run in self.own})
+            carries = read_carries(
+                job.path, self.program, {run.number: job.checkpoints[run.number] for run in self.own}
+            )
             self._executor.restore([carries[run.number] for run in self.own])
-            if self.program.source.is_outside:
+            if self.program.source.is_on_host:
                 self._executor.restart(self.iteration)
         else:
             weights = list(map(job.initial_weights, self.own))
             self._executor.start([run.seed for run in self.own], weights)
-        if self.program.source.is_outside:
+        if self.program.source.is_on_host:
             self._live = list(map(self.program.source.live, self._executor.fetch(self.program.env_state)))
         self._executor.compiled["advance"], self._executor.compiled["evaluate"]  # waits, so compiling is not timed
 
@@ -132,7 +134,7 @@ class Wave:
     def advance(self) -> Chunk:
         start, spans = self.iteration, self._next_spans()
         self.iteration, self._just_restored, self._scores = spans[-1].stop, False, None
-        self.has_stood_still = self.iteration == start
+        self.took_no_steps = self.iteration == start
         if not self._executor:
             return Chunk([], 0.0)
         began = time.perf_counter()
@@ -185,12 +187,12 @@ class Wave:
         """Maps this process's runs to their evaluation returns, if the last chunk ended with an evaluation."""
         return {run: row["eval_return"] for run, row in zip(self.own, self._scores or [], strict=False)}
 
-    def retried(self, policies: Mapping[Run, Weights]) -> dict[Run, float]:
+    def rescored(self, policies: Mapping[Run, Weights]) -> dict[Run, float]:
         """Evaluates earlier `policies` of some of this process's runs on fresh episodes, and gives their returns."""
         if not (policies and self._executor):
             return {}
         filler = next(iter(policies.values()))
-        played = self._executor.retry([policies.get(run, filler) for run in self.own])
+        played = self._executor.rescore([policies.get(run, filler) for run in self.own])
         scores = {run: _scores(_of_run(played, slot), True, False) for slot, run in enumerate(self.own)}
         return {run: scores[run]["eval_return"] for run in policies}
 

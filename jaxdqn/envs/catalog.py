@@ -38,7 +38,7 @@ def _adopt(thing: Any, factory: Callable[[], Any] | None) -> Source:
     """Returns the source for `thing`, an environment or an (environment, params) pair. `factory` builds another."""
     env = thing[0] if isinstance(thing, tuple) and thing else thing
     if own.is_vector_env(env):
-        return own.Own(copy.copy(env))  # `jit` caches traces by an object's identity
+        return own.UsersVectorEnv(copy.copy(env))  # `jit` caches traces by an object's identity
     packages = {cls.__module__.partition(".")[0] for cls in type(env).__mro__}
     module = next((module for package, module in SOURCES.items() if package in packages), _GYMNAX)
     return importlib.import_module(module).adopt(thing, factory)
@@ -66,7 +66,7 @@ def find(reference: Any, options: Mapping[str, Any]) -> Source:
     if "num_envs" in inspect.signature(thing).parameters.keys() - options.keys():
         check_options(thing, {**options, "num_envs": 1})
         if own.is_vector_env(thing(num_envs=1, **options)):
-            return own.Own(factory=functools.partial(thing, **options))
+            return own.UsersVectorEnv(factory=functools.partial(thing, **options))
     check_options(thing, options)
     factory = functools.partial(thing, **options)
     with seeded(0):

@@ -79,7 +79,7 @@ class _Resized:
 
 
 @dataclasses.dataclass
-class Own(Source):
+class UsersVectorEnv(Source):
     env: Any = None
     factory: Callable[..., Any] | None = None
 

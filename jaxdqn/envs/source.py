@@ -17,7 +17,7 @@ from jaxdqn.spec import PyTree
 MINIGRID_IDS = ("MiniGrid-", "BabyAI-")
 
 
-class Live(Protocol):
+class OpenEnvs(Protocol):
     """A handle on one run's host environments, for use outside the compiled loop."""
 
     def take_metrics(self) -> dict[str, float]:
@@ -29,7 +29,7 @@ class Live(Protocol):
 class Source:
     """One kind of environment with its options. Each method gets the `env` settings that named it."""
 
-    is_outside = False
+    is_on_host = False
     """Whether the environments' state is outside the loop's. If so, it cannot be saved or vectorised over runs."""
 
     def frame_defaults(self, settings: EnvSettings) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Source:
 
     def resolve(self, settings: EnvSettings) -> dict[str, Any]:
         """Returns the changes that complete `settings`. Raises InputError if they do not suit this environment."""
-        if settings.workers and not self.is_outside:
+        if settings.workers and not self.is_on_host:
             raise bad_value("workers", settings.workers, "are for Gymnasium environments. This one is on the device.")
         return {"params": self.resolve_params(settings)}
 
@@ -70,8 +70,8 @@ class Source:
         """Describes the Python code that runs at each step and so appears in no jaxpr."""
         return HostCode()
 
-    def live(self, state: PyTree) -> Live:
-        """Returns a handle on the environments behind `state`. It is called only if `is_outside`."""
+    def live(self, state: PyTree) -> OpenEnvs:
+        """Returns a handle on the environments behind `state`. It is called only if `is_on_host`."""
         raise NotImplementedError
 
 

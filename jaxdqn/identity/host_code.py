@@ -34,7 +34,7 @@ class HostCode(NamedTuple):
     entry_point: Any = None  # the class or function whose source text is compared after Python has been upgraded
 
 
-def as_they_are(own: Mapping[str, Any], play: Callable[[], Mapping[str, Any]] = dict) -> Callable[[], Any]:
+def trial_of(own: Mapping[str, Any], play: Callable[[], Mapping[str, Any]] = dict) -> Callable[[], Any]:
     """Returns a `HostCode.trial` for objects that are already built."""
     return lambda: contextlib.nullcontext(Trial(own, play))
 

@@ -27,7 +27,7 @@ class Carry(NamedTuple):
     reward: jax.Array  # [B] the previous reward, clipped and scaled
 
 
-class Seen(NamedTuple):
+class CoreInputs(NamedTuple):
     """The inputs of a recurrent Q-function at each step. All are [T, B, ...]."""
 
     obs: PyTree
@@ -82,7 +82,7 @@ class Recurrent(QFunction):
         )
 
     @in_32_bits
-    def unroll(self, weights: Weights, state: PyTree, seen: Seen, role: Role, key: jax.Array | None) -> Unrolled:
+    def unroll(self, weights: Weights, state: PyTree, seen: CoreInputs, role: Role, key: jax.Array | None) -> Unrolled:
         """Runs the network and the core along the sequences `seen`, from the core's `state` [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, merge_leading(seen.obs))
         reward = units.in_units(seen.last_reward, weights.extent) if self._has_unit else seen.last_reward
@@ -110,7 +110,7 @@ class Recurrent(QFunction):
     def step(
         self, weights: Weights, carry: Carry, obs: PyTree, role: Role = "eval", key: jax.Array | None = None
     ) -> tuple[Carry, Prediction]:
-        seen = jax.tree.map(lambda x: x[None], Seen(obs, carry.action, carry.reward))
+        seen = jax.tree.map(lambda x: x[None], CoreInputs(obs, carry.action, carry.reward))
         state, outputs = jax.tree.map(lambda x: x[0], self.unroll(weights, carry.state, seen, role, key))
         return carry._replace(state=state), self.read_out(weights, outputs, obs, role, key)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var, jaxpr_as_fun
 
-from jaxdqn.onnx.respelling import RESPELLED, Arrays
+from jaxdqn.onnx.rewrites import REWRITES, Arrays
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 
@@ -65,7 +65,7 @@ class _Interpreter:
         if not any(isinstance(x, jax.core.Tracer) for x in inputs):
             with jax.ensure_compile_time_eval():
                 return bind(*inputs)
-        return RESPELLED[name](*inputs, **params) if name in RESPELLED else bind(*inputs)
+        return REWRITES[name](*inputs, **params) if name in REWRITES else bind(*inputs)
 
 
 def flattened(function: Callable[..., Arrays], *likes: Any) -> Flat:

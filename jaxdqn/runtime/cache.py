@@ -20,7 +20,7 @@ def _read_or_discard(key: str, *arguments: Any, **options: Any) -> Any:
     try:
         return _read_entry(key, *arguments, **options)
     except Exception:
-        Path(jax.config.values["jax_compilation_cache_dir"], key + _SUFFIX).unlink()
+        Path(jax.config.values["jax_compilation_cache_dir"], key + _SUFFIX).unlink(missing_ok=True)
         return None, None
 
 

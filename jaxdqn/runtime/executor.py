@@ -90,12 +90,12 @@ class Executor:
             self._map_stacks(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration)))
         )
 
-    def retry(self, policies: Sequence[Weights]) -> Episodes:
+    def rescore(self, policies: Sequence[Weights]) -> Episodes:
         """Evaluates `policies` in place of the runs' current weights, on fresh episodes."""
         program, evaluate = self.compiled.program, self.compiled["evaluate"]
 
         def work(stack: _Stack) -> Episodes:
-            state = program.for_retrial(stack.carry, self.compiled.place(policies[stack.runs]))
+            state = program.state_for_rescoring(stack.carry, self.compiled.place(policies[stack.runs]))
             return evaluate(stack.hyper, state, np.int32(program.loop.iterations)).episodes
 
         return self._to_host(self._map_stacks(work))

@@ -71,13 +71,13 @@ def capacity(program: Program) -> Capacity:
         raise InputError(f"{sizes}. {TOO_LARGE}")
     if device.platform != "cpu":
         return Capacity(
-            jax.device_count(), 1 if program.source.is_outside else min(int(budget // needed), _savable_width(program))
+            jax.device_count(), 1 if program.source.is_on_host else min(int(budget // needed), _savable_width(program))
         )
     fitting = max(1, memory.of_host() // needed)
     cores = min(jax.local_device_count(), fitting)
     per_core = (
         1
-        if program.source.is_outside
+        if program.source.is_on_host
         else min(_MAX_RUNS_PER_CORE, fitting // cores, int(min(_MAX_BYTES_PER_CORE, budget) // needed))
     )
     return Capacity(cores * jax.process_count(), max(1, per_core), in_turn=True)

@@ -181,7 +181,7 @@ class Program:
     def policy(self, carry: RunState) -> Weights:
         return self.loop.policy(self._unflatten(carry))
 
-    def for_retrial(self, carry: RunState, policy: Weights) -> Arrays:
+    def state_for_rescoring(self, carry: RunState, policy: Weights) -> Arrays:
         """Returns a state whose evaluation plays `policy`, on episodes that no earlier evaluation has played."""
         state = self._unflatten(carry)
         policy = policy._replace(params=state.agent.online.params | policy.params)  # keeps the parts' parameters

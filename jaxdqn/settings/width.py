@@ -41,7 +41,7 @@ class Widening:
         return self.num_envs / self.narrow_envs
 
     @property
-    def haste(self) -> float:
+    def updates_ratio(self) -> float:
         """How many times fewer steps each environment takes, and so how many times more updates follow each step."""
         return self.ratio / self.stretch
 

@@ -27,7 +27,7 @@ class Episodes(NamedTuple):
     cut: jax.Array  # [episodes] true where `max_steps` ended the episode
 
 
-class Rounds(NamedTuple):
+class EpisodeBudget(NamedTuple):
     """An evaluation plays `size` episodes side by side, and does so again while its `budget` of steps allows."""
 
     size: int
@@ -75,15 +75,15 @@ class Evaluation(Part):
     measure_size: Count = 1024
     """The number of transitions in the batch that `measure` gets."""
 
-    def rounds(self, env: Env, horizon: int) -> Rounds:
+    def rounds(self, env: Env, horizon: int) -> EpisodeBudget:
         """Sizes a round to fit an interim evaluation's budget, even if every episode lasts to its time limit."""
         if self.episodes != AUTOMATIC:
-            return Rounds(self.episodes)
+            return EpisodeBudget(self.episodes)
         source = env.source()
-        budget = max(horizon / 2, 10_000 if source.is_outside else 50_000)
+        budget = max(horizon / 2, 10_000 if source.is_on_host else 50_000)
         longest = min(source.usual_limit(env) or self.max_steps, self.max_steps)
         fitting = max(budget * INTERIM_EPISODES / FINAL_EPISODES / longest, 1)
-        return Rounds(max(size for size in (1, 2, 4, 5, 10, 20) if size <= fitting), budget)
+        return EpisodeBudget(max(size for size in (1, 2, 4, 5, 10, 20) if size <= fitting), budget)
 
 
 class _Playing(NamedTuple):

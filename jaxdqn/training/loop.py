@@ -14,7 +14,7 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.objects.naming import lookup
 from jaxdqn.policy import Policy
 from jaxdqn.spec import Metrics, PyTree, Transition
-from jaxdqn.training.evaluation import Episodes, Rounds, evaluate
+from jaxdqn.training.evaluation import EpisodeBudget, Episodes, evaluate
 from jaxdqn.training.settings import TrainerSettings
 from jaxdqn.xla import loops
 from jaxdqn.xla.precision import in_32_bits, narrowed
@@ -126,7 +126,7 @@ class Loop:
         return without_parts(state.agent.target_weights if is_target else state.agent.online)
 
     @functools.cached_property
-    def rounds(self) -> Rounds:
+    def rounds(self) -> EpisodeBudget:
         return self.trainer.eval.rounds(self.trainer.env, int(self.trainer.horizon))
 
     def evaluate(self, state: TrainState, iteration: jax.Array) -> Episodes:

@@ -182,7 +182,7 @@ def test_a_pqn_update_matches_the_plain_loop():
 def test_pqn_deals_each_environment_whole_once_an_epoch():
     spec = Spec((Leaf((2,), "float32"),), ACTIONS, num_envs=6)
     agent = PQN(core="gru", rollout_steps=5, epochs=2).resolve(spec, 1000)
-    ticks, envs = np.divmod(np.asarray(agent._deal(spec, jax.random.key(0))).reshape(2, 2, 5, 3), 6)
+    ticks, envs = np.divmod(np.asarray(agent._minibatch_positions(spec, jax.random.key(0))).reshape(2, 2, 5, 3), 6)
     assert (ticks == np.arange(5)[:, None]).all() and (envs == envs[:, :, :1]).all()
     np.testing.assert_array_equal(np.sort(envs[:, :, 0].reshape(2, 6)), [range(6)] * 2)
 

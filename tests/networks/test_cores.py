@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 from jaxdqn import DQN, MLP, InputError
-from jaxdqn.networks.recurrent import NO_ACTION, Seen
+from jaxdqn.networks.recurrent import NO_ACTION, CoreInputs
 from jaxdqn.spec import Leaf, Spec
 
 SPEC, WIDTH = Spec((Leaf((3,), "float32"),), 2), 4
@@ -84,7 +84,7 @@ def test_outputs_and_gradients_match_a_cell_that_is_reset_by_hand(core, plain):
 
     weights, state = jax.tree.map(random, jax.eval_shape(lambda: (q_function.init(KEY), q_function.start(2).state)))
     actions = np.array([[NO_ACTION, 1], [0, 0], [1, NO_ACTION], [NO_ACTION, 1]])
-    seen, pull = Seen(random(np.zeros((4, 2, 3))), actions, 5 * random(actions)), random(np.zeros((4, 2, WIDTH)))
+    seen, pull = CoreInputs(random(np.zeros((4, 2, 3))), actions, 5 * random(actions)), random(np.zeros((4, 2, WIDTH)))
 
     def ours(params, state):
         return (q_function.unroll(weights._replace(params=params), state, seen, "online", KEY).outputs * pull).sum()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxdqn import Trainer
-from jaxdqn.training.evaluation import UNPLAYED, Episodes, Rounds
+from jaxdqn.training.evaluation import UNPLAYED, EpisodeBudget, Episodes
 from jaxdqn.training.loop import Loop
 from tests.helpers import tiny
 
@@ -48,7 +48,7 @@ def test_rounds_go_on_while_the_budget_lasts_and_no_episode_is_shortened(length,
     def one_round(key):
         return Episodes(jax.random.uniform(key, (4,)), jnp.array([1, 1, 1, length]), jnp.zeros(4, bool))
 
-    episodes = Rounds(4, budget=10_000).play(one_round, jax.random.key(0), is_final)
+    episodes = EpisodeBudget(4, budget=10_000).play(one_round, jax.random.key(0), is_final)
     played = np.asarray(episodes.lengths != UNPLAYED)
     assert len(set(episodes.returns[played].tolist())) == played.sum() == count and episodes.lengths.max() == length
 

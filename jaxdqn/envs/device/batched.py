@@ -10,13 +10,13 @@ from jax.lax import optimization_barrier as barrier
 
 from jaxdqn.envs.base import TimeStep
 from jaxdqn.envs.device import resets
-from jaxdqn.envs.device.game import Game, Move
+from jaxdqn.envs.device.game import Game, GameStep
 from jaxdqn.errors import InputError
 from jaxdqn.spec import PyTree, Spec
 from jaxdqn.xla.precision import in_32_bits
 
 
-def strong(tree: PyTree) -> PyTree:
+def without_weak_types(tree: PyTree) -> PyTree:
     """Drops weak types, which would otherwise change between calls and cause a retrace."""
     return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, jax.tree.map(jnp.asarray, tree))
 
@@ -30,7 +30,7 @@ def typed_as(state: PyTree, before: PyTree) -> PyTree:
             raise InputError(f"has state{name} as {old.dtype} after a reset, but {x.dtype} after a step.", "env.id")
         return x if x.dtype == old.dtype else x.astype(old.dtype)
 
-    return jax.tree.map_with_path(cast, strong(state), before)
+    return jax.tree.map_with_path(cast, without_weak_types(state), before)
 
 
 def in_own_precision(game: Game, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,7 +42,7 @@ class Batched:
     game: Game
     params: Any
     spec: Spec
-    begins_anew: bool = True
+    auto_resets: bool = True
 
     def _observation(self, obs: PyTree) -> PyTree:
         """Converts one environment's observation to the spec's shapes and dtypes."""
@@ -51,12 +51,12 @@ class Batched:
 
     def _reset_one(self, key: jax.Array) -> tuple[PyTree, PyTree]:
         obs, state = in_own_precision(self.game, self.game.reset)(key, self.params)
-        return self._observation(obs), strong(state)
+        return self._observation(obs), without_weak_types(state)
 
-    def _step_one(self, key: jax.Array, state: PyTree, action: Any) -> Move:
+    def _step_one(self, key: jax.Array, state: PyTree, action: Any) -> GameStep:
         return self._conformed(in_own_precision(self.game, self.game.step)(key, state, action, self.params), state)
 
-    def _conformed(self, move: Move, before: PyTree) -> Move:
+    def _conformed(self, move: GameStep, before: PyTree) -> GameStep:
         if jnp.size(move.reward) != 1:
             raise InputError(f"gives a reward shaped {jnp.shape(move.reward)}, and DQN needs one number.", "env.id")
         return move._replace(
@@ -79,7 +79,7 @@ class Batched:
         # On a GPU, the barriers keep XLA from recomputing the step, and copying the state, for each consumer.
         move = barrier(jax.vmap(step_one)(step_keys, *arguments))
         obs, state = move.obs, move.state
-        if self.begins_anew:
+        if self.auto_resets:
             one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), (step_keys, *arguments))
             is_costly = not self.game.has_cheap_resets and resets.is_costly(
                 reset_one.trace(one[0]).jaxpr, step_one.trace(*one).jaxpr
@@ -92,5 +92,5 @@ class Batched:
         pass
 
 
-def time_step(move: Move, obs: PyTree) -> TimeStep:
+def time_step(move: GameStep, obs: PyTree) -> TimeStep:
     return TimeStep(obs, move.reward, move.terminated, move.truncated, move.obs, move.metrics, move.episode_metrics)

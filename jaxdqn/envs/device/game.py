@@ -13,7 +13,7 @@ from jaxdqn.spec.actions import Actions
 NO_LIMIT = 2**31 - 1
 
 
-class Move(NamedTuple):
+class GameStep(NamedTuple):
     """One step of one environment, with no reset."""
 
     obs: PyTree
@@ -43,7 +43,7 @@ class Game:
         """Returns the first observation and the state."""
         raise NotImplementedError
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         raise NotImplementedError
 
     def actions(self, params: Any) -> Actions:
@@ -87,7 +87,7 @@ def copy_chain(env: Any, without: tuple[type, ...] = ()) -> Any:
     return fresh
 
 
-def check_not_passed_over(env: Any, **called_instead: str) -> None:
+def check_override_is_used(env: Any, **called_instead: str) -> None:
     """Refuses a subclass that overrides a method that jaxdqn never calls, such as `step` when it calls `step_env`."""
     for method, instead in called_instead.items():
         owners = [[name for name in (instead, method) if name in vars(cls)] for cls in type(env).__mro__]

@@ -10,12 +10,12 @@ from gymnasium.vector import AutoresetMode
 
 from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.host.env import HostEnv, Session
-from jaxdqn.envs.host.outside import Outside
+from jaxdqn.envs.host.source import OnHost
 from jaxdqn.envs.host.stepping.group import Arrays, Sums
 from jaxdqn.envs.settings import EnvSettings
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import InputError, bad_value, fitting_options
-from jaxdqn.identity.host_code import HostCode, as_they_are
+from jaxdqn.identity.host_code import HostCode, trial_of
 from jaxdqn.objects.naming import lookup
 from jaxdqn.settings import AUTOMATIC
 from jaxdqn.spec import Leaf, Spec
@@ -50,7 +50,7 @@ class _Emulators:
             self._envs.close()
 
 
-class Atari(Outside):
+class Atari(OnHost):
     def __init__(self, registration: EnvSpec, options: Mapping[str, Any], raw: Callable[[], Source] | None) -> None:
         """`raw` builds the game without preprocessing, for `env.encoding = "raw"`. It is None for `ALE/` ids."""
         self._id, self._options, self._raw = registration.id, options, raw and functools.cache(raw)
@@ -112,4 +112,4 @@ class Atari(Outside):
         return HostEnv(begin, np.asarray, self.sized(spec, num_envs))
 
     def host_code(self) -> HostCode:
-        return HostCode(as_they_are({"env.options": self._arguments}), entry_point=lookup(ENTRY_POINT))
+        return HostCode(trial_of({"env.options": self._arguments}), entry_point=lookup(ENTRY_POINT))

@@ -17,7 +17,7 @@ from gymnasium.utils import EzPickle
 from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.host import atari, spaces, trials, wrapper_check
 from jaxdqn.envs.host.env import HostEnv, Session
-from jaxdqn.envs.host.outside import Outside
+from jaxdqn.envs.host.source import OnHost
 from jaxdqn.envs.host.stepping.group import Group, Recipe, rendering, shared_generators
 from jaxdqn.envs.host.stepping.workers import Worker, Workers
 from jaxdqn.envs.settings import EnvSettings
@@ -29,7 +29,7 @@ from jaxdqn.objects.naming import import_from_here, lookup
 from jaxdqn.spec import PyTree, Spec
 
 
-class Gymnasium(Outside):
+class Gymnasium(OnHost):
     def __init__(self, make: trials.Make, origin: Any, options: Mapping[str, Any]) -> None:
         """`origin` is what `make` came from: a registration, a function, or None if `make` copies an object."""
         self._make, self._origin, self._options = make, origin, options

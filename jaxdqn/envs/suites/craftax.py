@@ -12,7 +12,7 @@ import numpy as np
 import platformdirs
 from craftax.craftax_env import make_craftax_env_from_name
 
-from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, check_not_passed_over, copy_chain
+from jaxdqn.envs.device.game import NO_LIMIT, Game, GameStep, check_override_is_used, copy_chain
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.source import Source
 from jaxdqn.errors import bad_value, suggest
@@ -49,7 +49,7 @@ class Craftax(Game):
         obs, state = self.env.reset_env(key, params)
         return self._observation(obs), state
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         """Separates the time limit from Craftax's `done`. Achievements are percentages, and 0 until the end."""
         obs, state, reward, done, info = self.env.step_env(key, state, action, params)
         truncated = state.timestep >= params.max_timesteps
@@ -57,7 +57,7 @@ class Craftax(Game):
         achievements = {name: value for name, value in info.items() if name.startswith("Achievements/")}
         episode_metrics = achievements | info.get("episode_metrics", {})
         obs, metrics = self._observation(obs), info.get("metrics", {})
-        return Move(obs, state, reward, terminated, truncated, metrics, episode_metrics)
+        return GameStep(obs, state, reward, terminated, truncated, metrics, episode_metrics)
 
     def actions(self, params: Any) -> Actions:
         return Actions.single(int(self.env.action_space(params).n))
@@ -73,7 +73,7 @@ class Craftax(Game):
 
 def adopt(thing: Any, factory: Any = None) -> Source:
     env, params = thing if isinstance(thing, tuple) else (thing, thing.default_params)
-    check_not_passed_over(env, step="step_env", reset="reset_env")
+    check_override_is_used(env, step="step_env", reset="reset_env")
     return OnDevice(Craftax(copy_chain(env), params))
 
 

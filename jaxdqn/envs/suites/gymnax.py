@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxdqn.envs.device.batched import in_own_precision
-from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, check_not_passed_over, copy_chain
+from jaxdqn.envs.device.game import NO_LIMIT, Game, GameStep, check_override_is_used, copy_chain
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source, check_options
@@ -45,8 +45,10 @@ def _tree(space: Any) -> PyTree:
     return space if inner is None else tuple(map(_tree, inner))
 
 
-def _move(obs: PyTree, state: PyTree, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]) -> Move:
-    return Move(obs, state, reward, terminated, truncated, info.get("metrics", {}), info.get("episode_metrics", {}))
+def _move(
+    obs: PyTree, state: PyTree, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
+) -> GameStep:
+    return GameStep(obs, state, reward, terminated, truncated, info.get("metrics", {}), info.get("episode_metrics", {}))
 
 
 class Gymnax(Game):
@@ -66,7 +68,7 @@ class Gymnax(Game):
     def reset(self, key: jax.Array, params: Any) -> tuple[PyTree, PyTree]:
         return self.env.reset_env(key, params)
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         obs, state, reward, terminated, info = self.env.step_env(key, state, action, params)
         return _move(obs, state, reward, terminated, self.env.is_truncated(state, params), info)
 
@@ -105,7 +107,7 @@ class Gymnax(Game):
 class OldStyle(Gymnax):
     """An environment with the older interface, whose single `done` flag covers both termination and truncation."""
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         obs, following, reward, done, info = self.env.step_env(key, state, action, params)
         if not hasattr(params, self.limit):
             return _move(obs, following, reward, done, False, info)
@@ -150,7 +152,7 @@ def adopt(thing: Any, factory: Any = None) -> Source:
     game = Gymnax(copy_chain(env), params)
     action = jax.tree.map(lambda x: x[0], game.actions(params).decode(np.zeros(1, np.int32)))
     if not game.is_builtin and in_own_precision(game, _is_old_style)(game.env, params, action):
-        check_not_passed_over(env, step="step_env")
+        check_override_is_used(env, step="step_env")
         return OnDevice(OldStyle(game.env, params))
     if _overrides(env, "step") or _overrides(env, "reset"):
         game = SelfResetting(game.env, params)

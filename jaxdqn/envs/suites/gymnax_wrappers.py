@@ -16,7 +16,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxdqn.envs.base import TimeStep
 from jaxdqn.envs.device.batched import Batched, in_own_precision, time_step
-from jaxdqn.envs.device.game import Move, copy_chain
+from jaxdqn.envs.device.game import GameStep, copy_chain
 from jaxdqn.envs.wrapper_check import check_wrapper
 from jaxdqn.errors import InputError
 from jaxdqn.spec import PyTree
@@ -147,7 +147,7 @@ def check(game: Any, action: Any) -> None:
 class Wrapped(Batched):
     game: Any
 
-    def _step_with_twin(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> tuple[Move, PyTree]:
+    def _step_with_twin(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> tuple[GameStep, PyTree]:
         obs, following, reward, terminated, truncated, info = self.game.env.step(key, state, action, params)
         final, _, _, *flags, twins_info = self.game.twin.step(jax.random.clone(key), state, action, params)
         if self.game.repeats:
@@ -155,10 +155,10 @@ class Wrapped(Batched):
         elif self.game.can_end:
             final = where(jnp.logical_or(*flags).reshape(()), twins_info["final_observation"], final)
         metrics = info.get("metrics", {}), info.get("episode_metrics", {})
-        return Move(final, following, reward, terminated, truncated, *metrics), obs
+        return GameStep(final, following, reward, terminated, truncated, *metrics), obs
 
     def step(self, key: jax.Array, state: PyTree, action: jax.Array) -> tuple[PyTree, TimeStep]:
-        def one(key: jax.Array, state: PyTree, action: Any) -> tuple[Move, PyTree]:
+        def one(key: jax.Array, state: PyTree, action: Any) -> tuple[GameStep, PyTree]:
             move, obs = in_own_precision(self.game, self._step_with_twin)(key, state, action, self.params)
             return self._conformed(move, state), self._observation(obs)
 

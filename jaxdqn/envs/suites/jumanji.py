@@ -14,7 +14,7 @@ import numpy as np
 from jumanji import specs, wrappers
 from PIL import Image, ImageSequence
 
-from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, copy_chain, raw_key, several_players
+from jaxdqn.envs.device.game import NO_LIMIT, Game, GameStep, copy_chain, raw_key, several_players
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source
@@ -46,7 +46,7 @@ class Jumanji(Game):
         state, timestep = self.env.reset(raw_key(key))
         return _as_dicts(timestep.observation), state
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         """Also steps a copy with no time limit to detect termination, since most tasks set discount 0 at the limit."""
         action = action.astype(self.env.action_spec.dtype)
         following, timestep = self.env.step(state, action)
@@ -54,7 +54,9 @@ class Jumanji(Game):
         terminated = timestep.last() & unlimited.last() & jnp.all(unlimited.discount == 0)
         extras = {name: x for name, x in (timestep.extras or {}).items() if getattr(x, "shape", None) == ()}
         obs = _as_dicts(timestep.observation)
-        return Move(obs, following, timestep.reward, terminated, timestep.last() & ~terminated, episode_metrics=extras)
+        return GameStep(
+            obs, following, timestep.reward, terminated, timestep.last() & ~terminated, episode_metrics=extras
+        )
 
     def actions(self, params: Any) -> Actions:
         spec = self.env.action_spec

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import navix
 
-from jaxdqn.envs.device.game import Game, Move, check_not_passed_over, raw_key
+from jaxdqn.envs.device.game import Game, GameStep, check_override_is_used, raw_key
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range, range_of
 from jaxdqn.envs.source import Source
@@ -29,9 +29,9 @@ class Navix(Game):
         timestep = self.env.reset(raw_key(key))
         return timestep.observation, timestep
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         timestep = self.env._step(state, action)  # `step` adds a reset that comes one step late
-        return Move(
+        return GameStep(
             timestep.observation, timestep, timestep.reward, timestep.is_termination(), timestep.is_truncation()
         )
 
@@ -52,7 +52,7 @@ class Navix(Game):
 
 
 def adopt(env: Any, factory: Any = None) -> Source:
-    check_not_passed_over(env, step="_step")
+    check_override_is_used(env, step="_step")
     return OnDevice(Navix(env))
 
 

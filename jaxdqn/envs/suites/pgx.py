@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import pgx
 
-from jaxdqn.envs.device.game import NO_LIMIT, Game, Move, raw_key, several_players
+from jaxdqn.envs.device.game import NO_LIMIT, Game, GameStep, raw_key, several_players
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.source import Source, check_options
 from jaxdqn.errors import bad_value, suggest
@@ -29,9 +29,9 @@ class Pgx(Game):
         state = self.env.init(raw_key(key))
         return self._observe(state), state
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         state = self.env.step(state, action, raw_key(key))
-        return Move(self._observe(state), state, state.rewards, state.terminated, state.truncated)
+        return GameStep(self._observe(state), state, state.rewards, state.terminated, state.truncated)
 
     def actions(self, params: Any) -> Actions:
         state = jax.eval_shape(lambda: self.reset(jax.random.key(0), params)[1])

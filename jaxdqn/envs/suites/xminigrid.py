@@ -10,7 +10,7 @@ import xminigrid
 from xminigrid import wrappers
 from xminigrid.core.constants import NUM_COLORS, NUM_TILES
 
-from jaxdqn.envs.device.game import Game, Move, copy_chain, raw_key
+from jaxdqn.envs.device.game import Game, GameStep, copy_chain, raw_key
 from jaxdqn.envs.device.source import OnDevice
 from jaxdqn.envs.encoding import Range
 from jaxdqn.envs.source import Source
@@ -30,11 +30,11 @@ class XMiniGrid(Game):
         timestep = self.env.reset(params, raw_key(key))
         return timestep.observation, timestep
 
-    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> Move:
+    def step(self, key: jax.Array, state: PyTree, action: Any, params: Any) -> GameStep:
         """XLand marks truncation as a last step with discount 1."""
         timestep = self.env.step(params, state, action)
         terminated = timestep.last() & (timestep.discount == 0)
-        return Move(timestep.observation, timestep, timestep.reward, terminated, timestep.last() & ~terminated)
+        return GameStep(timestep.observation, timestep, timestep.reward, terminated, timestep.last() & ~terminated)
 
     def actions(self, params: Any) -> Actions:
         return Actions.single(self.env.num_actions(params))

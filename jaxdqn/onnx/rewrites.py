@@ -71,7 +71,7 @@ def _pool(combine: Callable[..., jax.Array], neutral: float, x: jax.Array, **win
     return [x]
 
 
-RESPELLED: dict[str, Callable[..., Arrays]] = {
+REWRITES: dict[str, Callable[..., Arrays]] = {
     "conv_general_dilated": _convolve,
     "dot_general": _product,
     "pad": _pad,

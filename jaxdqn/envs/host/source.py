@@ -3,17 +3,17 @@
 import dataclasses
 
 from jaxdqn.envs.host.env import Session, check_cpu_backend
-from jaxdqn.envs.source import Live, Source
+from jaxdqn.envs.source import OpenEnvs, Source
 from jaxdqn.errors import InputError
 from jaxdqn.spec import PyTree, Spec
 
 MAX_ENVS = 16_384
 
 
-class Outside(Source):
-    is_outside = True
+class OnHost(Source):
+    is_on_host = True
 
-    def live(self, state: PyTree) -> Live:
+    def live(self, state: PyTree) -> OpenEnvs:
         return Session.of(state)
 
     @staticmethod
