@@ -44,8 +44,8 @@ def _scratch_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _quick_compilation(request, monkeypatch):
-    """A quick test trains for a moment, so its machine code is not worth optimising. Slow ones compile as users do."""
-    if not request.node.get_closest_marker("slow"):
+    """A quick test trains for a moment, so its machine code is not worth optimising. The others compile as users do."""
+    if not (request.node.get_closest_marker("slow") or request.node.get_closest_marker("compiles")):
         monkeypatch.setitem(CPU_OPTIONS, "xla_backend_optimization_level", 0)
 
 

@@ -49,6 +49,7 @@ def assert_opens_whole(name, out):
         np.testing.assert_allclose(result.metrics.loss, expected["loss"], rtol=2e-3)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_directory_opens_whole_and_resumes(name):
     assert_opens_whole(name, shutil.copytree(FIXTURES / name / "run", "out"))
@@ -122,6 +123,7 @@ def test_a_users_copies_of_an_old_checkpoint_stay():
     assert [snapshot(root / name) for name in ("000007", "20260101")] == copies and not (root / "000000").exists()
 
 
+@pytest.mark.compiles
 def test_the_same_command_finds_an_older_directory_and_keeps_the_defaults_that_it_had(capsys):
     stored = FIXTURES / "0.3.0/defaults"
     expected = json.loads((stored / "expected.json").read_text())
