@@ -59,8 +59,8 @@ def _changed(values: Mapping[str, Any], today: Experiment, ignore: Collection[st
 
 def kept_by_all(points: Sequence[StoredPoint]) -> dict[str, Any]:
     """Returns the older defaults on which the stored points agree. A new point of the sweep keeps these too."""
-    found: dict[str, list[Any]] = {}
-    for stored in points:
-        for key, value in stored.kept.items():
-            found.setdefault(key, []).append(value)
-    return {key: values[0] for key, values in found.items() if values.count(values[0]) == len(values)}
+    kept = {key: value for stored in points for key, value in stored.kept.items()}
+    for stored in points if kept else ():
+        values = flatten(stored.values)
+        kept = {key: x for key, x in kept.items() if key in stored.given or values.get(key, x) == x}
+    return kept

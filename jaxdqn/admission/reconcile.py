@@ -77,7 +77,7 @@ def _upgrade(base: Experiment, request: Request, stored: StoredPoint) -> None:
 def _kept_by_point(request: Request, manifest: Manifest) -> dict[str, dict[str, Any]]:
     """Maps a stored point's hash to the older defaults that it keeps. It is hashed with and without its unset keys."""
     found = {}
-    for stored in filter(lambda stored: stored.kept, manifest.settings):
+    for stored in manifest.settings if any(stored.kept for stored in manifest.settings) else ():
         for point in (_describe(stored.point, stored.values, request.keys).point, _as_given(stored, request)):
             found[digest(point)] = stored.kept
     return found

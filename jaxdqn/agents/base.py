@@ -60,9 +60,8 @@ class Agent(AgentSettings):
     ) -> tuple[AgentState, jax.Array, Prediction]:
         """Like `act`, but also returns the Q-values [N, A] that the actions were drawn from."""
         online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs))
-        state, q_function = Parts(self, spec, state._replace(online=online), tick).before_act(
-            key, self.q_function(spec)
-        )
+        state = state._replace(online=online)
+        state, q_function = Parts(self, spec, state, tick).before_act(key, self.q_function(spec))
         carry, values = q_function.step(online, state.carry, obs, "act", noise_key_of(key))
         state = Parts(self, spec, state._replace(carry=carry), tick).after_act(values)
         explorer = Parts(self, spec, state, tick).bound("explorer", self.explorer)
@@ -124,9 +123,8 @@ class Agent(AgentSettings):
             loss, (priority, metrics) = lesson.objective(parts.bound("loss", self.loss), q_function, online, target)
             own_losses, own_metrics = parts.own_losses(lesson.batch)
             for own in own_losses:  # adds a gradient but no value; the division cancels `descend`'s scaling
-                loss += (own - jax.lax.stop_gradient(own)) / unit_free(
-                    1.0, self.head.loss_degree, self.reward_scale, online
-                )
+                scaling = unit_free(1.0, self.head.loss_degree, self.reward_scale, online)
+                loss += (own - jax.lax.stop_gradient(own)) / scaling
             return loss, (priority, metrics | own_metrics)
 
         state_after, priority, metrics = self.descend(spec, state, tick, objective)

@@ -4,9 +4,13 @@ import jax
 import pytest
 
 import jaxdqn
+from jaxdqn.admission.older_defaults import kept_by_all
+from jaxdqn.admission.reconcile import register
 from jaxdqn.agents.dqn_settings import DQNSettings
 from jaxdqn.agents.settings import AgentSettings
 from jaxdqn.identity import fingerprint
+from jaxdqn.request.request import make_request
+from jaxdqn.store.manifest import Manifest
 from jaxdqn.training.settings import TrainerSettings
 from tests.helpers import begin
 
@@ -56,6 +60,14 @@ def test_each_point_of_a_sweep_keeps_its_own(upgrade):
     upgrade("99")
     again = begin("out", sweep=sweep)
     assert agents(again) == [(0.99, 3e-3), (0.9, 1.5e-3)] and len(again.manifest.runs) == 2
+
+
+def test_a_point_whose_defaults_have_not_changed_takes_none_from_the_others():
+    manifest, asked = Manifest(), make_request(jaxdqn.Trainer("CartPole-v1"), {}, sweep={"agent": ["dqn", "pqn"]})
+    register(asked, manifest)
+    manifest.settings[0].values["agent"]["lr"], manifest.settings[0].release = 0.25, "0.1"
+    assert [run.settings.agent.lr for run in register(asked, manifest)[1]] == [0.25, 1e-3]
+    assert len(manifest.runs) == 2 and not kept_by_all(manifest.settings)
 
 
 def test_a_default_that_the_user_edits_is_a_changed_setting():

@@ -55,10 +55,12 @@ def test_a_stored_directory_opens_whole_and_resumes(name):
     assert_opens_whole(name, shutil.copytree(FIXTURES / name / "run", "out"))
 
 
+@pytest.mark.compiles
 def test_checkpoints_written_under_brackets_resume():
     assert_opens_whole("0.2.0/brackets", shutil.copytree(FIXTURES / "0.2.0/brackets/run", "a [b]/run"))
 
 
+@pytest.mark.compiles
 def test_checkpoints_written_under_a_backslash_resume():
     outside = snapshot(shutil.copytree(FIXTURES / "0.2.0/backslash/outside", "a/b"))
     assert_opens_whole("0.2.0/backslash", shutil.copytree(FIXTURES / "0.2.0/backslash/run", "a\\b"))
