@@ -120,6 +120,11 @@ def _open_and_train(admitted: Admitted, callbacks: Sequence[Callback], display: 
     path, manifest = admitted.path, admitted.manifest
     for remark in admitted.remarks:
         display.say(f"{path} {remark}.")
+    if admitted.is_unverified:
+        display.warn(
+            f"{path} was trained by an earlier version, so only the environment's source text is compared this once. "
+            "If you have changed a value or a file that it uses, train in another directory."
+        )
     if not admitted.pending:
         display.say(f"{path} is already finished.")
         if cluster.is_leader():

@@ -35,6 +35,7 @@ class Admitted:
     remarks: list[str]  # messages about the directory, such as older defaults that it keeps, or why it is new
     is_resized: bool  # whether `steps` differs from what the directory had
     host_code: list[HostFingerprint]
+    is_unverified: bool  # whether an edit to the user's host code could go unseen, since the directory is too old
 
     @property
     def pending(self) -> list[Run]:
@@ -79,7 +80,7 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
         # Every requested program is new here, so trace a stored point too, to detect edited code.
         old, lost = rebuild(base, request, manifest.settings[0])
         programs |= {} if lost else {0: traced.of(old)}
-    notes, host_code = check_code(manifest, programs, allow_code_change)
+    notes, host_code, is_unverified = check_code(manifest, programs, allow_code_change)
     given = given_keys(base.update(request.points[0]))
     older = {key: value for key, value in kept_by_all(manifest.settings).items() if key not in given}
     if not any(run.settings.env.num_envs > run.settings.tuned.num_envs for run in runs):
@@ -96,7 +97,7 @@ def _admit(request: Request, path: Path, traced: _Programs, allow_code_change: b
         raise InputError("is both a swept setting and a metric, which would share a column. Rename one.", name)
     check_origins(manifest, by_run)
     is_resized = steps_before not in (None, manifest.steps(0))
-    return Admitted(path, found, manifest, base, by_run, notes, remarks, is_resized, host_code)
+    return Admitted(path, found, manifest, base, by_run, notes, remarks, is_resized, host_code, is_unverified)
 
 
 def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitted:
@@ -104,12 +105,24 @@ def admit(request: Request, out: Path | None, allow_code_change: bool) -> Admitt
     traced, remarks = _Programs(), []
     if out is None:
         named, unused = paths.named_after(request)
-        used = []
+        used, unverified = [], []
         for path in itertools.chain(named, (x for x in paths.from_other_releases(request) if x not in named)):
             try:
-                return _admit(request, path, traced, allow_code_change=False)
+                admitted = _admit(request, path, traced, allow_code_change=False)
             except Mismatch:
                 used.append(path)
+                continue
+            if not admitted.is_unverified:
+                return admitted
+            unverified.append(admitted)
+        if len(unverified) > 1:
+            listed = " and ".join(str(admitted.path) for admitted in unverified)
+            raise InputError(
+                f"{listed} were trained by an earlier version, with different values in the environment's code. "
+                "Name the one that has today's values, or a new directory, with --out (or out=)."
+            )
+        if unverified:
+            return unverified[0]
         used.sort(key=lambda path: path in named)  # oldest first
         out = used[-1] if used and allow_code_change else unused
         if used and out == unused:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -81,17 +81,21 @@ def _edits(old: Code, new: Code) -> list[str]:
     return found or ["the loss, network, optimiser or environment"] * is_edited
 
 
-def check_code(
-    manifest: Manifest, programs: dict[int, Program], allow_change: bool
-) -> tuple[list[str], list[HostFingerprint]]:
-    """Checks and records the code of `programs`, keyed by point. Returns notes for the history, and the host code.
+class Checked(NamedTuple):
+    notes: list[str]  # for the history
+    host_code: list[HostFingerprint]
+    is_unverified: bool  # whether the user has host code, and the directory is too old to have its inventory
+
+
+def check_code(manifest: Manifest, programs: dict[int, Program], allow_change: bool) -> Checked:
+    """Checks and records the code of `programs`, keyed by point.
 
     An edit can change a program's key, so each point remembers the key that it had.
     """
-    notes, before = [], dict(manifest.code)
+    notes, before, is_unverified = [], dict(manifest.code), False
     fingerprinted = {program: code_of(program) for program in dict.fromkeys(programs.values())}
     for index, program in programs.items():
-        stored, (new, _) = manifest.settings[index], fingerprinted[program]
+        stored, (new, prints) = manifest.settings[index], fingerprinted[program]
         old = before.get(stored.code or program.key, new)
         edited = _edits(old, new)
         if edited and not allow_change:
@@ -99,9 +103,11 @@ def check_code(
                 f"was trained with different code or data: there is a change in {printable(', '.join(edited[:3]))}. "
                 f"Use another --out (or out=), or go on with the new code by {ALLOW_CODE_CHANGE}."
             )
+        is_unverified |= not old.host and any(found.has_users_code for found in prints)
         if edited:
             notes.append("went on with changed code")
         if old.runtime != new.runtime:
             notes.append(f"went on after an upgrade from {old.runtime}")
         stored.code, manifest.code[program.key] = program.key, new
-    return list(dict.fromkeys(notes)), [found for _, prints in fingerprinted.values() for found in prints]
+    host_code = [found for _, prints in fingerprinted.values() for found in prints]
+    return Checked(list(dict.fromkeys(notes)), host_code, is_unverified)

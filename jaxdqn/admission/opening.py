@@ -100,9 +100,9 @@ def opening(admitted: Admitted, warn: Warn) -> Iterator[Opened]:
 
 
 def mend(admitted: Admitted, warn: Warn) -> None:
-    """Rewrites a finished directory's files, but only if `steps` changed or an output file is missing or edited."""
+    """Rewrites a finished directory's files, but only if its manifest has changed or a file is missing or edited."""
     runs = [run.number for run in admitted.programs]
-    if admitted.is_resized or not is_whole(admitted.path, admitted.manifest, runs):
+    if admitted.is_resized or admitted.is_unverified or not is_whole(admitted.path, admitted.manifest, runs):
         # The directory may be read-only, or locked by other runs. Its results can still be read.
         with suppress(InputError), opening(admitted, warn) as opened:
             opened.directory.finish()

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdqn.agents.hooks import Parts, steps_at
+from jaxdqn.agents.hooks import Parts
 from jaxdqn.agents.lessons import Lesson
 from jaxdqn.agents.metrics import averaged
 from jaxdqn.agents.optimizers import clipped
@@ -113,9 +113,7 @@ class Agent(AgentSettings):
         """
         q_function, before = self.q_function(spec), unpack(state.online)
         target = before if state.target is None else state.target_weights
-        parts = Parts(self, spec, state._replace(online=before), tick)
-        bootstrap = parts.bound("bootstrap", lesson.bootstrap)
-        lesson = parts.lesson(lesson._replace(bootstrap=bootstrap, step=steps_at(spec, tick)))
+        lesson = Parts(self, spec, state._replace(online=before), tick).lesson(lesson)
 
         def objective(packed: Weights) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
             online = unpack(packed)

@@ -65,12 +65,13 @@ class DQN(DQNSettings, Agent, kind="dqn"):
             batch, history = self.sequences.sample(spec, self.replay, *wanted)
         else:
             batch, history = self.replay.sample(spec, *wanted), None
-        return Lesson(batch, noise_key, self.bootstrap, self.gauges(spec, tick), history)
+        lesson = Lesson(batch, noise_key, self.bootstrap, self.gauges(spec, tick), history)
+        return Parts(self, spec, state, tick).lesson(lesson)
 
     def _update(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, count: jax.Array
     ) -> tuple[AgentState, Metrics]:
-        lesson = self.lesson(spec, state, key, tick)
+        lesson = Parts(self, spec, state, tick).lesson(self.lesson(spec, state, key, tick))
         state, priority, metrics = self.study(spec, state, tick, lesson)
         priority = self.sequences.priorities(lesson.batch, priority) if self.has_core else priority
         memory = self.replay.reprioritize(state.memory, lesson.batch.position, priority)

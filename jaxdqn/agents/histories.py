@@ -11,6 +11,7 @@ from jaxdqn.networks.passes import Role
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.networks.recurrent import CoreInputs, Recurrent, Unrolled
+from jaxdqn.settings.part import have_same_leaves
 from jaxdqn.spec import Batch, PyTree
 from jaxdqn.spec.trees import merge_leading
 
@@ -35,6 +36,7 @@ class Successors(NamedTuple):
 
 
 class History(NamedTuple):
+    batch: Batch  # [L·B] the batch as it was read, before any hook changed it
     state: PyTree  # [B, ...] the core's state before the first step
     seen: CoreInputs  # [T, B, ...]
     burn_in: int
@@ -42,29 +44,25 @@ class History(NamedTuple):
     successors: Successors | None = None
 
 
-def _is_same(a: PyTree, b: PyTree) -> bool:
-    return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
-
-
 @dataclasses.dataclass(frozen=True)
 class WithHistory:
     """Makes a recurrent Q-function look feed-forward to `Nets`, so that losses and bootstraps work unchanged."""
 
     q_function: Recurrent
-    batch: Batch
     history: History
 
     def __call__(self, weights: Weights, obs: PyTree, role: Role, key: jax.Array) -> Prediction:
         burn_key, path_key, end_key, head_key = jax.random.split(key, 4)
-        successors = self.history.successors
-        if _is_same(obs, self.batch.obs):
+        batch, successors = self.history.batch, self.history.successors
+        if have_same_leaves(obs, batch.obs):
             outputs = self._unroll(weights, self.history.length, role, burn_key, path_key).outputs
-        elif successors and _is_same(obs, self.batch.next_obs):
+        elif successors and have_same_leaves(obs, batch.next_obs):
             path = self._unroll(weights, len(self.history.seen.last_action), role, burn_key, path_key)
             outputs = self._successors(weights, path, successors, role, end_key)
         else:
             known = "batch.obs and batch.next_obs themselves" if successors else "batch.obs itself"
-            raise InputError(f"with a core, the networks take only {known}, whose history is known.", "agent.loss")
+            reason = f"with a core, the networks take only {known}, whose history is known. A `lesson` must keep them."
+            raise InputError(reason, "agent.loss")
         return self.q_function.read_out(weights, merge_leading(outputs), obs, role, head_key)
 
     def _unroll(self, weights: Weights, length: int, role: Role, burn_key: jax.Array, key: jax.Array) -> Unrolled:

@@ -3,22 +3,31 @@
 N is the number of environments, and B the size of a batch.
 """
 
+import contextvars
 import copy
 import dataclasses
+import inspect
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from jaxdqn.agents.lessons import Lesson
 from jaxdqn.agents.state import PARTS, AgentState
+from jaxdqn.errors import InputError
 from jaxdqn.networks import inputs
 from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.settings import Part
 from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition
+
+
+class _Binding(NamedTuple):
+    parts: "Parts"
+    name: str
 
 
 class Hooks(Part):
@@ -29,13 +38,21 @@ class Hooks(Part):
     stream: ClassVar[int | None] = None
     """The number folded into the agent's keys to derive this part's keys. By default, a hash of the part's name."""
 
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        super().__init_subclass__(kind)
+        for name in inspect.get_annotations(cls).keys() & vars(Hooks).keys() - {"stream", "kind", "kinds"}:
+            raise InputError("is the name of a hook or a property of `Addon`. Rename it.", f"{cls.__name__}.{name}")
+
     @property
     def _parts(self) -> "Parts":
-        return self._binding[0]  # type: ignore[attr-defined]
+        if not hasattr(self, "_binding"):
+            reason = "can read its state, its parameters and the agent only in its hooks and in `__call__`."
+            raise InputError(reason, type(self).__name__)
+        return self._binding.parts
 
     @property
     def _name(self) -> str:
-        return self._binding[1]  # type: ignore[attr-defined]
+        return self._binding.name  # type: ignore[attr-defined]
 
     @property
     def state(self) -> PyTree:
@@ -124,6 +141,7 @@ class Hooks(Part):
 class Addon(Hooks, kind="none"):
     """A part with state or parameters of its own, such as a learned bonus. Give it a name in `agent.addons`.
 
+    Several are called in the alphabetical order of their names.
     A loss, a bootstrap, an explorer or a target gets the same hooks if it also inherits from `Addon`.
     """
 
@@ -143,6 +161,9 @@ def _key_for(part: Hooks, key: jax.Array) -> jax.Array:
     return jax.random.fold_in(key, part.stream or zlib.crc32(part._name.encode()) | 2**31)
 
 
+_have_observed = contextvars.ContextVar("have_observed", default=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class Parts:
     """An agent's parts at one moment. Each method calls the hook of that name on every part, in order."""
@@ -156,7 +177,7 @@ class Parts:
         """A copy of `part` that can read its `state` and `params`. A part without hooks is returned unchanged."""
         if isinstance(part, Hooks):
             part = copy.copy(part)
-            object.__setattr__(part, "_binding", (self, name))
+            object.__setattr__(part, "_binding", _Binding(self, name))
         return part
 
     def __iter__(self) -> Iterator[Hooks]:
@@ -188,7 +209,14 @@ class Parts:
         return step
 
     def observe(self, step: Transition) -> AgentState:
+        _have_observed.set(True)
         return self._next_states(lambda part: part.observe(step))
+
+    def with_agents_observe(self, step: Transition) -> AgentState:
+        """Calls the agent's `observe`, and then the parts' if the agent overrides it without calling them."""
+        _have_observed.set(False)
+        state = self.agent.observe(self.spec, self.state, step, self.tick)
+        return state if _have_observed.get() else dataclasses.replace(self, state=state).observe(step)
 
     def cut(self) -> AgentState:
         return self._next_states(lambda part: part.cut())
@@ -202,7 +230,12 @@ class Parts:
         return state
 
     def lesson(self, lesson: Lesson) -> Lesson:
-        for part in self:
+        """Passes `lesson` through the hooks, unless it has been. Addons come first, since they may change the batch."""
+        if lesson.step is not None:
+            return lesson
+        bootstrap = self.bound("bootstrap", lesson.bootstrap)
+        lesson = lesson._replace(bootstrap=bootstrap, step=steps_at(self.spec, self.tick))
+        for part in sorted(self, key=lambda part: not isinstance(part, Addon)):
             lesson = part.lesson(lesson)
         return lesson
 
@@ -211,6 +244,9 @@ class Parts:
         losses, metrics = [], Metrics()
         for part in self:
             if found := part.own_loss(batch):
-                losses.append(jnp.mean(batch.weight * found[0]))
-                metrics |= {f"{part._name}/{name}": value for name, value in found[1].items()}
+                loss, own_metrics = found
+                message = f"the `own_loss` of {part._name!r} must return (loss [batch], metrics)"
+                chex.assert_shape(loss, batch.weight.shape, custom_message=message)
+                losses.append(jnp.mean(batch.weight * loss))
+                metrics |= {f"{part._name}/{name}": value for name, value in own_metrics.items()}
         return losses, metrics

@@ -27,7 +27,7 @@ class Lesson(NamedTuple):
     history: History | None = None  # with a core: the sequences that the batch comes from
     masks: Any = None  # [K, B] with an ensemble: the transitions that each member learns from
     mask_share: Any = 1.0  # the probability that an entry of `masks` is true
-    step: Any = None  # the environment steps so far, which `Agent.study` fills in
+    step: Any = None  # the environment steps so far; None until the parts' hooks have seen the lesson
 
     def _losses(self, loss: Loss, values: Callable[..., Prediction], online: Weights, target: Weights) -> LossOutput:
         nets = Nets(values, online, target, self.key, self.bootstrap, self.gauges, self.step)
@@ -56,7 +56,7 @@ class Lesson(NamedTuple):
     ) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
         """The weighted mean of `loss`, with its priorities [B] and metrics."""
         values: Any = q_function.single
-        values = WithHistory(values, self.batch, self.history) if self.history else values
+        values = WithHistory(values, self.history) if self.history else values
         if isinstance(q_function, Members):
             losses, priority, metrics = self._ensemble_losses(loss, q_function, values, online, target)
         else:

@@ -149,7 +149,8 @@ class PQN(PQNSettings, Agent, kind="pqn"):
         envs = dealt.position[: len(zeros) // length]
         time_major = jax.tree.map(lambda x: x.reshape(length, -1, *x.shape[1:]), obs)
         seen = CoreInputs(time_major, carries.action[:, envs], carries.reward[:, envs])
-        return lesson._replace(history=History(jax.tree.map(lambda x: x[0, envs], carries.state), seen, 0, length))
+        first_state = jax.tree.map(lambda x: x[0, envs], carries.state)
+        return lesson._replace(history=History(batch, first_state, seen, burn_in=0, length=length))
 
     def learn(
         self, spec: Spec, state: AgentState, key: jax.Array, tick: jax.Array, updates: jax.Array

@@ -97,7 +97,7 @@ class Sequences(Part):
         share = is_valid * (is_valid.size / jnp.maximum(is_valid.sum(), 1))
         batch = merge_leading(batch._replace(weight=weight * share))
         successors = Successors(last, times, CoreInputs(ends.next_obs, ends.action, ends.reward))
-        return batch, History(stored.state, seen, burn_in, length, successors)
+        return batch, History(batch, stored.state, seen, burn_in, length, successors)
 
     def priorities(self, batch: Batch, errors: jax.Array) -> jax.Array:
         """Priorities [L·B] from `errors` [L·B]. Each step gets its sequence's priority."""

@@ -1,6 +1,7 @@
 """Matches the names in someone's table to a report's environments. An unclear name gets an error or a warning."""
 
 import difflib
+import functools
 import re
 import warnings
 from collections.abc import Iterable, Sequence
@@ -80,8 +81,16 @@ def matching(envs: Sequence[str], names: Iterable[str], source: object) -> dict[
     return found
 
 
+@functools.cache
+def _known_games() -> set[str]:
+    import gymnasium
+
+    return IN_SEVERAL_SUITES | {_bare(name) for name in gymnasium.registry}
+
+
 def names_a_game(name: str, envs: Sequence[str]) -> bool:
-    return _bare(name) in {*IN_SEVERAL_SUITES, *map(_bare, envs)}
+    """Whether `name` is that of one of `envs` or of a well-known game, or ends as a suite's ids do."""
+    return _bare(name) in _known_games() | set(map(_bare, envs)) or name.endswith(("-MinAtar", "-bsuite", "-misc"))
 
 
 def warn_of_near_misses(envs: Sequence[str], passed_over: Iterable[str], source: object) -> None:

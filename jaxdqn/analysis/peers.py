@@ -25,8 +25,13 @@ _KEYS = {
 _SCORE = ("score", "return", "evalreturn", "finalreturn", "episodereturn", "episodicreturn")
 _LONE_SCORE = ("reward", "mean", "iqm", "value", "result")  # beside other columns, these could be a summary of them
 _REMARK = re.compile(r"|std(dev|err)?|sd|sem?|ci\d*|err(or)?|notes?|comments?|source|n|seeds")
-_SUMMARY = re.compile(r"(grand|sub)?(mean|average|avg|median|iqm|std|sd|total|sum|all|overall|min|max)s?")
-_STATISTIC = re.compile(r".*[ _(-](std|stddev|stderr|sd|sem|se|ci\d*|err|error)\)?", re.IGNORECASE)  # as "DQN std"
+_ENV_WORD = re.compile(r"^(env|gym|game|task|level|domain)")
+_SUMMARY_WORD = "(mean|average|avg|median|iqm|std|sd|total|sum|all|overall|min|max)s?"
+_FILLER_WORD = "(grand|sub|of|over|across|the|score|return|reward|value|agent|method|seed|run|dev)s?"
+_SUMMARY = re.compile(f"({_FILLER_WORD})*{_SUMMARY_WORD}({_SUMMARY_WORD}|{_FILLER_WORD})*")  # as "Mean of all agents"
+_STATISTIC = re.compile(  # as "DQN std"
+    r".*[ _(-](std\.?[ _]?(dev|err)?|standard deviation|sd|sem|se|ci\d*|err|error)\.?\)?", re.IGNORECASE
+)
 
 _MAX_CURVE_POINTS = 200
 
@@ -44,6 +49,16 @@ class _Record(NamedTuple):
     score: Cell
 
 
+def _check_other_games(sheet: Sheet, column: int, envs: Sequence[str]) -> None:
+    """Refuses a column of unknown meaning that seems to name environments, unless it names only the report's."""
+    title, cells = sheet.header[column], {line.cells[column] for line in sheet.lines} - {""}
+    others = sorted(cells - matching(envs, cells, sheet.path).keys())
+    has_env_title = _ENV_WORD.search(plain(title))
+    for name in others:
+        if (has_env_title and any(map(str.isalpha, name))) or names_a_game(name, envs):
+            raise sheet.refusal(f"{name!r} may be an environment. If it is, call the column {title!r} env.")
+
+
 def _layout(sheet: Sheet, envs: Sequence[str]) -> _Layout:
     keys = {key: column for key, titles in _KEYS.items() if (column := sheet.column(*titles)) is not None}
     titles = {i: x for i, x in enumerate(sheet.header) if i not in keys.values() and not _REMARK.fullmatch(plain(x))}
@@ -52,7 +67,10 @@ def _layout(sheet: Sheet, envs: Sequence[str]) -> _Layout:
     if score is not None:
         if "env" not in keys and len(envs) > 1:
             raise sheet.refusal("needs a column called env, since the report has several.")
-        return _Layout(keys, {score: {}}, [i for i in titles if i != score])
+        unknown = [i for i in titles if i != score]
+        for column in unknown if "env" not in keys else ():
+            _check_other_games(sheet, column, envs)
+        return _Layout(keys, {score: {}}, unknown)
 
     across, down = ("env", "agent") if named else ("agent", "env")
     if across in keys:

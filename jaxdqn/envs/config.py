@@ -14,10 +14,13 @@ from jaxdqn.envs.source import Source
 from jaxdqn.envs.suites import seaquest
 from jaxdqn.envs.wrappers import FrameStack
 from jaxdqn.errors import InputError
+from jaxdqn.identity.inventory import Inventory, changed, inventory
 from jaxdqn.objects.content import digest_of
+from jaxdqn.objects.naming import is_reference, lookup
 from jaxdqn.settings import AUTOMATIC
 
-_sources: contextvars.ContextVar[dict[Any, tuple[Source, Any]] | None] = contextvars.ContextVar("sources", default=None)
+_Sources = dict[Any, tuple[Source, Any]]
+_sources: contextvars.ContextVar[_Sources | None] = contextvars.ContextVar("sources", default=None)
 
 
 @contextlib.contextmanager
@@ -32,6 +35,35 @@ def one_call(within_another: bool = False) -> Iterator[None]:
         yield
     finally:
         _sources.reset(token)
+
+
+class KeptEnv:
+    """Keeps what a factory built between the calls of a user's own loop, since it may differ each time it is built.
+
+    It is built anew once the factory's code, or a value that the factory uses, has been edited.
+    """
+
+    def __init__(self, settings: EnvSettings) -> None:
+        self._origin, self._options = settings.id, settings.options
+        self._sources: _Sources = {}
+        self._last_seen = Inventory()
+
+    def _inventory(self) -> Inventory:
+        return inventory({"env.id": lookup(self._origin), "env.options": self._options})
+
+    @contextlib.contextmanager
+    def one_call(self) -> Iterator[None]:
+        """Like `one_call(within_another=True)`, but with the environment of the last call if nothing was edited."""
+        is_factory = callable(self._origin) or (is_reference(self._origin) and not catalog.prefix_of(self._origin))
+        with one_call(within_another=True):
+            sources = _sources.get()
+            assert sources is not None
+            keeps = is_factory and not sources
+            if keeps and self._sources and not changed(self._last_seen, self._inventory()):
+                sources |= self._sources
+            yield
+            if keeps:
+                self._sources, self._last_seen = sources, self._inventory()
 
 
 class Env(EnvSettings):

@@ -7,6 +7,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxdqn.objects.content import is_library_file
@@ -19,6 +20,11 @@ class OpenedFiles:
     read: set[str] = dataclasses.field(default_factory=set)
     written: set[str] = dataclasses.field(default_factory=set)
 
+    @property
+    def logs(self) -> set[str]:
+        """The files that were written, and their folders."""
+        return {os.path.normpath(x) for path in self.written for x in (path, *Path(path).parents) if Path(x).name}
+
     def digests(self) -> dict[str, str]:
         """Returns a digest, by path, of each of the user's data files that was read and not written."""
         return {path: _digest(path) for path in sorted(self.read - self.written) if _is_data(path)}
@@ -26,7 +32,8 @@ class OpenedFiles:
 
 def _is_data(path: str) -> bool:
     whole = os.path.abspath(path)
-    is_systems = whole.startswith(("/proc/", "/sys/", "/etc/", "/usr/")) or is_library_file(whole)
+    is_systems = whole.startswith(("/proc/", "/sys/", "/etc/", "/usr/")) and not whole.startswith(os.getcwd() + "/")
+    is_systems = is_systems or is_library_file(whole)
     return os.path.isfile(path) and not is_systems and not path.endswith((".py", ".pyc"))
 
 

@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxdqn.identity.files import watching_files
-from jaxdqn.identity.inventory import CODE, VARIES, Inventory, changed, inventory
-from jaxdqn.objects.content import digest_of
+from jaxdqn.identity.inventory import CODE, NO_CODE, VARIES, Inventory, changed, inventory
+from jaxdqn.objects.content import digest_of, joined
 
 ROLLOUT_STEPS = 32
 _LIBRARY, _ROLLOUT = "library/", "rollout/"  # these entries can be compared only under the same versions
+_FILE, _ALL_FILES = "file/", "the set of files read"
 
 
 class Trial(NamedTuple):
@@ -41,6 +42,8 @@ def trial_of(own: Mapping[str, Any], play: Callable[[], Mapping[str, Any]] = dic
 
 _known_to_vary: dict[str, set[str]] = {}
 """Maps a digest of code to the names of the values that changed while this process ran that code."""
+_files_read: dict[str, Inventory] = {}
+"""Maps a digest of code to the files that it has read in this process: their digests when last read, by path."""
 
 
 def _inventory(trial: Trial, logs: Collection[str] = ()) -> Inventory:
@@ -58,22 +61,37 @@ class HostFingerprint:
         if host.trial is None:
             return
         self._logs: set[str] = set()
-        first, second = self._read(host.trial), self._read(host.trial)
+        (first, first_files), (second, second_files) = self._read(host.trial), self._read(host.trial)
         self._varying = _known_to_vary.setdefault(second[CODE], set())
         self._mark_varying(first, second)
-        self.entries = second | dict.fromkeys(sorted(self._varying), VARIES)
+        files = self._file_entries(second[CODE], first_files, second_files)
+        self.entries = second | files | dict.fromkeys(sorted(self._varying), VARIES)
         if digest_of(dict(host.options)).unread:  # an unreadable option may have changed, so it never matches
             self.entries["an option that hides its contents"] = secrets.token_hex(8)
         assert self._trial
         self._before_training: Inventory = _inventory(self._trial, self._logs)
 
-    def _read(self, begin: Callable[[], contextlib.AbstractContextManager[Trial]]) -> Inventory:
+    @property
+    def has_users_code(self) -> bool:
+        return self.entries.get(CODE, NO_CODE) != NO_CODE
+
+    def _read(self, begin: Callable[[], contextlib.AbstractContextManager[Trial]]) -> tuple[Inventory, Inventory]:
+        """Returns the entries of one trial, and the digests of the files that it read, by path."""
         with watching_files() as opened, begin() as trial:
             self._trial = trial
             found = _inventory(trial, self._logs)
             found |= {_ROLLOUT + name: digest_of(step).value for name, step in trial.play().items()}
-        self._logs |= opened.written
-        return found | {f"file/{path}": digest for path, digest in opened.digests().items()}
+        self._logs |= opened.logs
+        return found, opened.digests()
+
+    def _file_entries(self, code: str, first: Inventory, second: Inventory) -> Inventory:
+        """The entries for the files that two trials read. A loader with a cache reads its file only once a process."""
+        files = _files_read.setdefault(code, {})
+        files |= first | second
+        self._varying.update(_FILE + path for path in first.keys() & second.keys() if first[path] != second[path])
+        steady = sorted(digest for path, digest in second.items() if _FILE + path not in self._varying)
+        is_same_set = first.keys() >= second.keys()  # false if the code picks its files at random
+        return {_FILE + path: x for path, x in files.items()} | {_ALL_FILES: joined(steady) if is_same_set else VARIES}
 
     def _mark_varying(self, before: Inventory, after: Inventory) -> None:
         self._varying.update(name for name in changed(before, after) if name != CODE)

@@ -5,11 +5,12 @@ A nested value is named by a path, such as `PRICES/apple`.
 
 import functools
 import os
+import re
 import types
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from jaxdqn.objects.clocks import is_clock_reading
+from jaxdqn.objects.clocks import has_timestamp, is_clock_reading
 from jaxdqn.objects.content import GENERATOR_ATTRIBUTES, Reader, joined
 
 Inventory = dict[str, str]
@@ -17,8 +18,14 @@ VARIES = "varies"
 """Replaces the digest of a value that changes by itself, such as a log, a counter or a timestamp."""
 CODE = "the code"
 """The entry for the compiled code of all the user's functions together."""
+NO_CODE = joined([])
+_ITEM = "["  # begins the name of a list's item, as in `PRICES/[0]`
 
-_MAX_DEPTH, _MAX_ENTRIES = 3, 100  # a value that is deeper or has more entries gets a single digest
+_MAX_DEPTH, _MAX_ENTRIES = 4, 100  # a value that is deeper or has more entries gets a single digest
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in (str, int, bool, float) or (type(key) is tuple and all(map(_is_plain_key, key)))
 
 
 def _entries(value: Any) -> Mapping[str, Any] | None:
@@ -27,8 +34,15 @@ def _entries(value: Any) -> Mapping[str, Any] | None:
         return {"function": value.func, **{str(i): x for i, x in enumerate(value.args)}, **value.keywords}
     if isinstance(value, types.MethodType):
         return {"function": value.__func__, "self": value.__self__}
+    if isinstance(value, dict | list | tuple) and len(value) > _MAX_ENTRIES:
+        return None
+    if type(value) in (list, tuple):
+        return {f"{_ITEM}{index}]": x for index, x in enumerate(value)}
     if isinstance(value, dict):
-        return {str(key): x for key, x in value.items()} if set(map(type, value)) in ({str}, {int}) else None
+        attributes = {f".{name}": x for name, x in getattr(value, "__dict__", {}).items()}
+        return {str(key): x for key, x in value.items()} | attributes if all(map(_is_plain_key, value)) else None
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
     is_plain = type(value).__reduce_ex__ is object.__reduce_ex__ and type(value).__reduce__ is object.__reduce__
     is_plain = is_plain and type(value).__getstate__ is object.__getstate__ and type(value).__base__ is not None
     holds_items = isinstance(value, Iterable | type | types.FunctionType | types.ModuleType)
@@ -48,13 +62,15 @@ def inventory(
 
     def add(name: str, value: Any, depth: int = 0) -> None:
         entries = _entries(value) if depth < _MAX_DEPTH and id(value) not in listed else None
-        if is_clock_reading(value) or (isinstance(value, str | os.PathLike) and os.fspath(value) in logs):
+        text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+        if is_clock_reading(value) or has_timestamp(text) or os.path.normpath(text) in logs:
             found[name] = VARIES
         elif entries is None or len(entries) > _MAX_ENTRIES:
             found[name] = joined([reader(value)])
         else:
             entries = {key: x for key, x in entries.items() if key not in GENERATOR_ATTRIBUTES}
-            found[name] = joined([reader(type(value)), *(entries if isinstance(value, dict) else ())])
+            is_gymnasiums = type(value).__module__.startswith("gymnasium.")  # its attributes differ between versions
+            found[name] = joined([reader(type(value)), *(() if is_gymnasiums else entries)])
             for key, entry in entries.items():
                 add(f"{name}/{key}", entry, depth + 1)
 
@@ -75,4 +91,8 @@ def changed(old: Inventory, new: Inventory) -> list[str]:
         both = old.get(name), new.get(name)
         return both[0] != both[1] and VARIES not in both and not ("/" in name and None in both)
 
-    return [name for name in old | new if differs(name)]
+    def is_in_varying_list(name: str) -> bool:
+        lists = [name[: item.start()] for item in re.finditer(re.escape(f"/{_ITEM}"), name)]
+        return any(VARIES in (old.get(path), new.get(path)) for path in lists)
+
+    return [name for name in old | new if differs(name) and not is_in_varying_list(name)]

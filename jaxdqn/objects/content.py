@@ -14,7 +14,7 @@ import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -46,6 +46,25 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 def _names(code: types.CodeType, *operations: str) -> frozenset[str]:
     """Returns the names that `code`, or a function nested in it, passes to the bytecode `operations`."""
     return frozenset(x.argval for x in _instructions(code) if x.opname in operations and x.argval)
+
+
+def _public_names(module: types.ModuleType) -> frozenset[str]:
+    """The names of a module's public members, except other modules. A script has none, since it holds the call too."""
+    members = {} if module.__name__ == "__main__" else vars(module)
+    return frozenset(name for name, x in members.items() if name[0] != "_" and not isinstance(x, types.ModuleType))
+
+
+def _imports(code: types.CodeType, in_globals: Mapping[str, Any]) -> set[str]:
+    """Returns the full names of what `code` imports. `from a import b` gives `a` and `a.b`, which may be a module."""
+    found, constants = set(), [0, None]
+    for instruction in _instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            level, members = constants[-2:]
+            module = importlib.util.resolve_name("." * (level or 0) + instruction.argval, in_globals.get("__package__"))
+            found |= {module, *(f"{module}.{member}" for member in cast(Any, members) or ())}
+        elif instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(instruction.argval)
+    return found
 
 
 class Variable(NamedTuple):
@@ -170,13 +189,17 @@ class Reader:
         used = _names(code, "LOAD_GLOBAL", "LOAD_NAME") & function.__globals__.keys()
         in_globals = {name: function.__globals__[name] for name in used}
         for name, module in (enclosed | in_globals).items():
-            in_globals |= self._members(name, module, _names(code, "LOAD_ATTR", "LOAD_METHOD"))
+            members = self._members(name, module, _names(code, "LOAD_ATTR", "LOAD_METHOD"))
+            if self._lists_all and not members and isinstance(module, types.ModuleType):  # it is passed on whole
+                members = self._members(name, module, _public_names(module))
+            in_globals |= members
         defaults = [function.__defaults__, function.__kwdefaults__]
         if self._lists_all and any(defaults):
             by_position = {str(index): value for index, value in enumerate(function.__defaults__ or ())}
             enclosed, defaults = enclosed | {"defaults": by_position | (function.__kwdefaults__ or {})}, []
         named = [*map(self, defaults), *self._named(enclosed, function, in_globals)]
-        return [self(code), *named, *map(self._imported, sorted(_names(code, "IMPORT_NAME")))]
+        imported = _imports(code, function.__globals__) if self._lists_all else _names(code, "IMPORT_NAME")
+        return [self(code), *named, *map(self._imported, sorted(imported))]
 
     def _members(self, name: str, module: Any, attributes: frozenset[str]) -> dict[str, Any]:
         """Returns the members of a user's `module`, and of its submodules, whose names are in `attributes`."""
@@ -194,6 +217,9 @@ class Reader:
         """Digests the file of a user's module that a function imports, since it may not be loaded yet."""
         package = importlib.util.find_spec(name.partition(".")[0])
         if not (package and self._is_own(None, package.origin if package.has_location else None)):
+            return name
+        parent = importlib.util.find_spec(name.rpartition(".")[0] or name)
+        if "." in name and not (parent and parent.submodule_search_locations):  # a member of a module
             return name
         found = importlib.util.find_spec(name)
         return self(Path(found.origin).read_bytes()) if found and found.origin else name

@@ -91,6 +91,7 @@ class Setting:
     entries: Any  # the class of `Part` that a `dict[str, ...]` field holds, or None
     traced: bool
     types: frozenset[Any]  # the types and markers in the hint
+    takes_percent: bool  # whether the field, or an item in it, may be a share of the run
 
     @functools.cached_property
     def adapter(self) -> pydantic.TypeAdapter:
@@ -98,11 +99,11 @@ class Setting:
         return pydantic.TypeAdapter(self.hint, config=config)
 
 
-def _members(hint: Any) -> Iterator[Any]:
-    """The types and markers in a hint, through unions and `Annotated`."""
-    if typing.get_origin(hint) in (Annotated, typing.Union, types.UnionType):
+def _members(hint: Any, containers: tuple[type, ...] = ()) -> Iterator[Any]:
+    """The types and markers in a hint, through unions, `Annotated` and the items of `containers`."""
+    if typing.get_origin(hint) in (Annotated, typing.Union, types.UnionType, *containers):
         for argument in typing.get_args(hint):
-            yield from _members(argument)
+            yield from _members(argument, containers)
     elif isinstance(hint, type | str):
         yield hint
 
@@ -119,5 +120,6 @@ def read_settings(cls: type, base: type) -> dict[str, Setting]:
             members = frozenset(_members(hint))
             entries = family_among(typing.get_args(hint)) if typing.get_origin(hint) is dict else None
             traced = TRACED in members or (float in members and STATIC not in members)
-            found[name] = Setting(hint, family_among(members), entries, traced, members)
+            takes_percent = SHARE_OF_RUN in _members(hint, containers=(dict, list, tuple))
+            found[name] = Setting(hint, family_among(members), entries, traced, members, takes_percent)
     return found

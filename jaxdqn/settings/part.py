@@ -21,7 +21,6 @@ from jaxdqn.objects.naming import is_unnamed, lookup, name_of
 from jaxdqn.settings.hints import (
     EXACT,
     FOLLOWS_WIDTH,
-    SHARE_OF_RUN,
     Setting,
     is_relative,
     read_settings,
@@ -61,7 +60,9 @@ def settle(value: P | Auto, chosen: P) -> P:
 class _Statics(dict):
     """A part's static fields, hashable so that they can sit in a tree's structure."""
 
-    given: frozenset[str]  # the fields that were set, which equality ignores
+    # Equality ignores these two.
+    given: frozenset[str]  # the fields that were set
+    children: dict[str, Any]  # the other fields that hold leaves, to tell later whether a leaf was replaced
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self))
@@ -78,6 +79,11 @@ def _are_equal(a: dict[str, Any], b: dict[str, Any]) -> bool:
         return dict.__eq__(a, b)
     except (ValueError, TypeError):  # two distinct arrays or tables, somewhere within
         return False
+
+
+def have_same_leaves(a: Any, b: Any) -> bool:
+    """Whether the two trees hold the very same objects."""
+    return list(map(id, jax.tree.leaves(a))) == list(map(id, jax.tree.leaves(b)))
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -168,6 +174,7 @@ class Part:
                 children[name] = value
             else:
                 statics[name] = value
+        statics.children = {name: child for name, child in children.items() if name not in statics.given}
         return [(jax.tree_util.GetAttrKey(k), v) for k, v in children.items()], (tuple(children), statics)
 
     @classmethod
@@ -175,7 +182,8 @@ class Part:
         names, statics = structure
         new, values = object.__new__(cls), {**statics, **dict(zip(names, children, strict=True))}
         new.__dict__.update({name: values[name] for name in fields(cls)})
-        object.__setattr__(new, "_given", statics.given | set(names))  # a leaf may have been changed
+        replaced = {name for name, child in statics.children.items() if not have_same_leaves(child, values[name])}
+        object.__setattr__(new, "_given", statics.given | replaced)
         return new
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -216,19 +224,27 @@ def walk(part: Part, prefix: str = "") -> Iterator[tuple[str, Setting, Any]]:
 def resolve_fields(part: P, horizon: int, leave: Collection[str] = ()) -> P:
     """`Part.resolve`, except for the fields named in `leave`."""
 
-    def resolved(name: str, inner: Part) -> Part:
-        with under(name):
-            return inner.resolve(horizon)
+    def resolved(value: Any, takes_percent: bool) -> Any:
+        if isinstance(value, Part):
+            return value.resolve(horizon)
+        if takes_percent and isinstance(value, str) and value.endswith("%"):
+            return max(1, round(float(value[:-1]) * horizon / 100))
+        if type(value) not in (dict, list, tuple):
+            return value
+        items = value if isinstance(value, dict) else dict(enumerate(value))
+        new = {}
+        for label, item in items.items():
+            with under(str(label)):
+                new[label] = resolved(item, takes_percent)
+        if all(new[label] is item for label, item in items.items()):
+            return value
+        return new if isinstance(value, dict) else type(value)(new.values())
 
     changes: dict[str, Any] = {}
     for name, field in fields(type(part)).items():
-        value = getattr(part, name)
-        if isinstance(value, Part) and name not in leave:
-            changes[name] = resolved(name, value)
-        elif field.entries and value:
-            changes[name] = {label: resolved(f"{name}.{label}", entry) for label, entry in value.items()}
-        elif SHARE_OF_RUN in field.types and isinstance(value, str) and value.endswith("%"):
-            changes[name] = max(1, round(float(value[:-1]) * horizon / 100))
+        if name not in leave and EXACT not in field.types:
+            with under(name):
+                changes[name] = resolved(getattr(part, name), field.takes_percent)
     changes = {name: value for name, value in changes.items() if value is not getattr(part, name)}
     return part.update(changes) if changes else part
 

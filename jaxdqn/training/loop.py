@@ -69,7 +69,7 @@ class Loop:
             seed = jax.random.key_data(seed)
         elif jnp.ndim(seed) == 0:
             seed = jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
-        agent = in_32_bits(self.agent.init)(self.spec, _key(seed, _WEIGHTS), weights)
+        agent = self._init_agent(_key(seed, _WEIGHTS), weights)
         zeros = jnp.zeros(self.spec.num_envs, jnp.float32)
         return TrainState(seed, agent, *self.env.reset(_key(seed, _RESET)), zeros, jnp.zeros_like(zeros, jnp.int32))
 
@@ -82,10 +82,19 @@ class Loop:
 
     @in_32_bits
     def _observe(self, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
-        step = Parts(self.agent, self.spec, state, tick).reward(step)
-        following = self.agent.observe(self.spec, state, step, tick)
-        parts_have_seen_it = following.parts is not state.parts  # false if an overriding `observe` skips the hooks
-        return following if parts_have_seen_it else Parts(self.agent, self.spec, following, tick).observe(step)
+        parts = Parts(self.agent, self.spec, state, tick)
+        return parts.with_agents_observe(parts.reward(step))
+
+    @in_32_bits
+    def _init_agent(self, key: jax.Array, weights: Weights | None) -> AgentState:
+        """The agent's `init`, with the parts' states added if the agent overrides it and leaves them out."""
+        state = self.agent.init(self.spec, key, weights)
+        if state.parts:
+            return state
+        states, params = Parts(self.agent, self.spec, state, jnp.int32(0)).init(key)
+        for name in params:
+            raise InputError("has parameters, so the agent's `init` must start from `super().init`.", name)
+        return state._replace(parts=states)
 
     def _advance(self, state: TrainState, tick: jax.Array) -> tuple[TrainState, Metrics]:
         """Acts, steps every environment once, and lets the agent observe the transitions."""

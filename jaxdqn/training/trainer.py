@@ -1,5 +1,6 @@
 """`Trainer`: the loop as users call it, and as they may override it."""
 
+import contextlib
 from typing import Any, Self
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxdqn.agents import DQN
 from jaxdqn.envs import Env
-from jaxdqn.envs.config import one_call
+from jaxdqn.envs.config import KeptEnv, one_call
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.objects.naming import is_reference
@@ -21,6 +22,8 @@ from jaxdqn.training.settings import TrainerSettings
 
 class Trainer(TrainerSettings):
     """An environment, an agent and a duration. `jaxdqn.run` trains it; so can your own `scan` over `step`."""
+
+    __slots__ = ("_kept_env",)
 
     def __init__(self, env: Any = None, *, num_envs: int | None = None, **settings: Any) -> None:
         with under("env"):
@@ -60,9 +63,14 @@ class Trainer(TrainerSettings):
             raise bad_value("eval.network", "target", "this agent has no target network. Use 'online'.")
         return trainer
 
-    @one_call(within_another=True)
+    def _with_same_env(self) -> contextlib.AbstractContextManager[None]:
+        if not hasattr(self, "_kept_env"):
+            object.__setattr__(self, "_kept_env", KeptEnv(self.env))
+        return self._kept_env.one_call()  # type: ignore[attr-defined]
+
     def _loop(self) -> Loop:
-        return Loop(self.resolve())
+        with self._with_same_env():
+            return Loop(self.resolve())
 
     @property
     def iterations(self) -> int:
@@ -90,11 +98,11 @@ class Trainer(TrainerSettings):
             column(name): x / ended if is_per_episode(name) else x for name, x in played.items()
         }
 
-    @one_call(within_another=True)
     def evaluate(self, state: TrainState, key: jax.Array) -> Episodes:
         """The `returns` and `lengths` of `eval.episodes` greedy episodes: by default 100, or fewer if they are long."""
-        loop = self._loop()
-        return Loop(loop.trainer.update({"eval.episodes": loop.rounds.fitting_episodes})).play(state, key)
+        with self._with_same_env():
+            loop = self._loop()
+            return Loop(loop.trainer.update({"eval.episodes": loop.rounds.fitting_episodes})).play(state, key)
 
 
 def _arranged_as(like: PyTree, tree: PyTree) -> PyTree:

@@ -162,7 +162,8 @@ def in_blocks(body: Callable[[Any, PyTree], PyTree], start: Any, stop: Any, carr
     """`lax.fori_loop`, with the random numbers of each block drawn at once.
 
     Blocks begin at multiples of their length and `body` is compiled once, so no result's bits depend on `start` or
-    `stop`. A fixed block skips spare trips with a branch, which a CUDA graph runs without the host if it has no loop.
+    `stop`. With `blocks.is_fixed`, every block loops over its whole length, and a branch skips the steps outside
+    `start` to `stop`. A CUDA graph can then run the block without the host.
     """
     length = blocks.length
     if length == 1:

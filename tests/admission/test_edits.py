@@ -72,10 +72,26 @@ EDITS = {
 }
 
 LATE = """
-import datetime, functools, gymnasium, logging, numpy as np, pathlib, time
+import datetime, functools, gymnasium, logging, numpy as np, pathlib, time, types
 GOAL, RULES, RETURNS = 5, {"fee": 1, "calls": 0}, []
 BORN, TICK, LOG_NAME = datetime.datetime.now(), time.perf_counter(), f"log-{time.time()}.txt"
 LOG, LOGGER = open("steps.log", "a"), logging.getLogger("game")
+TIMES, LATE_LOG = [time.time()], time.strftime("episodes-%H%M%S.csv")
+ITEMS, CELLS = [types.SimpleNamespace(price=7, sold=0)], {(0, 0): {"prize": 9, "visits": 0}}
+
+class Tax:
+    rate = 1
+
+class Shop(dict):
+    "A dictionary with attributes."
+
+TAX = Tax()
+SHOP = Shop(a=1)
+SHOP.fee = 4
+
+@functools.cache
+def cached():
+    return np.loadtxt("cached.txt")
 
 def prize(size, fee=2):
     return size - fee
@@ -96,9 +112,13 @@ class Late(gymnasium.Env):
         LOGGER.debug("%s %s", BORN, TICK)
         with open(LOG_NAME, "a") as log:
             log.write("step")
-        prices = np.loadtxt("prices.txt")
+        prices = np.loadtxt("prices.txt") * cached()
+        ITEMS[0].sold += 1
+        CELLS[0, 0]["visits"] += 1
         if self.time < 100:
             return np.zeros(1, np.float32), 0.0, False, False, {"seconds": time.time()}
+        TIMES.append(time.time())
+        pathlib.Path(LATE_LOG).write_text(str([TAX.rate, SHOP.fee]))
         RETURNS.append(GOAL * RULES["fee"] * self.pay(self.size) * prices[-1] * getattr(self, "factor", 1))
         return np.zeros(1, np.float32), RETURNS[-1], True, False, {}
 
@@ -118,6 +138,10 @@ LATE_EDITS = {
     "an argument": ("SIZE = 3", "SIZE = 4"),
     "a function in an attribute": ("+ 1))", "+ 2))"),
     "a new attribute of a class": ("    pass", "    factor = 2"),
+    "a new attribute of an object": ("TAX = Tax()", "TAX = Tax()\nTAX.rate = 2"),
+    "an item's price beside its counter": ("price=7", "price=8"),
+    "an entry under a tuple beside a counter": ('"prize": 9', '"prize": 10'),
+    "an attribute of a dictionary": ("SHOP.fee = 4", "SHOP.fee = 5"),
 }
 
 
@@ -133,6 +157,7 @@ def of_cell(cell, **names):
 @pytest.fixture(autouse=True)
 def _prices():
     Path("prices.txt").write_text("1 2")
+    Path("cached.txt").write_text("1")
 
 
 @pytest.mark.parametrize(
@@ -158,6 +183,43 @@ def test_changed_data_is_seen_and_comments_clocks_logs_and_other_processes_are_n
     assert not changed(first, json.loads(subprocess.check_output([sys.executable, "-c", script])))
     Path("prices.txt").write_text("1 3")
     assert "file/prices.txt" in changed(first, of_cell(cell))
+
+
+def test_a_file_behind_a_cache_is_seen_and_so_is_a_new_file_in_a_folder():
+    cell = LATE.replace("self.time = 0", "self.time = 0 * len([x.read_text() for x in pathlib.Path().glob('*.level')])")
+    first = of_cell(cell)
+    assert not changed(first, entries(id="gymnasium:Once-v0"))  # the cache is full, so the file is not opened again
+    Path("cached.txt").write_text("2")
+    assert changed(first, second := of_cell(cell)) == ["file/cached.txt"]
+    Path("new.level").write_text("#")
+    assert changed(second, of_cell(cell)) == ["the set of files read"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "from shop import rules\ndef fee(): return (lambda module: module.FEE)(rules)",
+        "def fee():\n    from shop import rules\n    return rules.FEE",
+        "from shop.late import fee",
+    ],
+    ids=["passed on whole", "imported late", "imported late and relatively"],
+)
+def test_a_value_in_another_module_is_seen(use, monkeypatch):
+    def with_fee(fee):
+        Path("shop/rules.py").write_text(f"FEE = {fee}")
+        for name in [name for name in sys.modules if name.partition(".")[0] == "shop"]:
+            del sys.modules[name]
+        return of_cell(
+            use + LATE.replace("size - fee", "size - charge()").replace("class Tax", "charge = fee\nclass Tax")
+        )
+
+    Path("shop").mkdir()
+    Path("shop/__init__.py").touch()
+    Path("shop/late.py").write_text("def fee():\n    from .rules import FEE\n    return FEE")
+    monkeypatch.syspath_prepend(Path.cwd())
+    first = with_fee(1)
+    assert not changed(first, with_fee(1)) and changed(first, with_fee(22))
+    del sys.modules["shop"]
 
 
 def test_a_log_that_only_training_fills_is_no_edit():

@@ -7,6 +7,7 @@ import pytest
 
 import jaxdqn
 from jaxdqn import DQN, PQN, Addon, Trainer
+from jaxdqn.agents import AgentState
 from jaxdqn.explorers import Explorer
 from jaxdqn.losses import Squared
 from jaxdqn.schedules import Linear, Schedule
@@ -132,3 +133,81 @@ def test_a_loss_an_explorer_and_a_target_have_state_parameters_and_percentages_t
 def test_a_name_that_is_taken_or_missing_is_refused(addons, message):
     with pytest.raises(jaxdqn.InputError, match=message):
         DQN(addons=addons).resolve(SPEC, 100)
+
+
+class Reversed(Addon):
+    def lesson(self, lesson):
+        return lesson._replace(batch=jax.tree.map(lambda x: x[::-1], lesson.batch))
+
+
+def test_priorities_and_an_ensembles_masks_follow_a_batch_that_a_hook_has_changed():
+    def after_one_update(**addons):
+        agent = DQN(**COMMON, batch_size=8, replay="prioritized", ensemble={"members": 2}, addons=addons)
+        agent = agent.resolve(SPEC, 100).replace(updates_per_iteration=1)
+        state, metrics = jax.jit(lambda x: agent.learn(SPEC, x, KEY, jnp.int32(TICKS), jnp.int32(0)))(
+            observed(agent, experience())
+        )
+        return state.memory, metrics["loss"]
+
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4), after_one_update(), after_one_update(z=Reversed())
+    )
+
+
+class Column(Addon):
+    def own_loss(self, batch):
+        return batch.reward[:, None], {}
+
+
+class Gauged(InTurn):
+    def gauges(self, step):
+        return {"turn": self.state}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"core": "gru", "addons": {"a": Reversed()}}, "A `lesson` must keep them"),
+        ({"addons": {"a": Column()}}, r"must return \(loss \[batch\]"),
+        ({"explorer": Gauged()}, "only in its hooks"),
+    ],
+)
+def test_a_hook_that_cannot_be_obeyed_is_refused(settings, message):
+    trainer = Trainer("CartPole-v1", agent=DQN(**settings))
+    with pytest.raises((jaxdqn.InputError, AssertionError), match=message):
+        jax.eval_shape(lambda: trainer.step(trainer.init(0), 0))
+
+
+def test_a_field_may_not_hide_a_hook():
+    with pytest.raises(jaxdqn.InputError, match=r"Mine\.weights: is the name of"):
+        type("Mine", (Addon,), {"__annotations__": {"weights": float}})
+
+
+def test_percentages_are_resolved_inside_tuples_and_tables():
+    class Staged(Addon):
+        stages: tuple[Duration, ...] = ("10%", 7)
+        ends: dict[str, Duration] = {"a": "50%"}
+        ramps: tuple[Schedule, ...] = (Linear(steps="20%"),)
+        label: str = "5%"
+
+    staged = Staged().resolve(1000)
+    assert (staged.stages, staged.ends, staged.ramps[0].steps, staged.label) == ((100, 7), {"a": 500}, 200, "5%")
+
+
+class Bare(jaxdqn.Agent):
+    def updates(self):
+        return 1
+
+    def init(self, spec, key, weights=None):
+        return AgentState(self.q_function(spec).init(key), None, None, None)
+
+    def observe(self, spec, state, step, tick):
+        return jax.tree.map(lambda x: x, state)
+
+    def learn(self, spec, state, key, tick, updates):
+        return state, {}
+
+
+def test_parts_run_for_an_agent_that_calls_neither_of_the_bases_methods():
+    state, _ = train(Trainer("CartPole-v1", num_envs=1, steps=1, agent=Bare(head="c51")))
+    assert state.agent.parts["unit"].largest.tolist() == [0, 1]

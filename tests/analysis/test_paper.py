@@ -236,6 +236,30 @@ def test_a_name_that_several_suites_have_is_refused_with_the_id_to_write(env, na
     assert read_reference({env: (0, 1), "Alien": (0, 2)}, [env]) == {env: (0, 1)}
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gym_id,agent,score\nAcrobot-v1,A,1\n", "'Acrobot-v1' may be an environment"),
+        ("Environment name,agent,score\nMaze,A,1\n", "'Maze' may be an environment"),
+        ("name,score\nMountainCar-v0,1\n", "'MountainCar-v0' is an environment"),
+        ("agent,score\nA,1\nAverage score,1\n", "may sum up"),
+        ("agent,score\nA,1\nMean (all),1\n", "may sum up"),
+        ("agent,score\nA,1\nA std. dev.,1\n", "may sum up"),
+    ],
+)
+def test_rows_of_another_game_or_of_a_summary_are_refused(text, message):
+    Path("f.csv").write_text(text)
+    with pytest.raises(jaxdqn.InputError, match=message):
+        read_peers("f.csv", ["CartPole-v1"])
+
+
+def test_names_that_only_resemble_games_or_summaries_are_agents():
+    Path("f.csv").write_text(
+        "gym_id,env_steps,agent,score\nCartPole-v1,100,Averaged DQN,1\nCartPole-v1,100,Maxmin Q,2\n"
+    )
+    assert [entry.scores.tolist() for entry in read_peers("f.csv", ["CartPole-v1"])] == [[1], [2]]
+
+
 def test_a_game_is_not_taken_for_an_agent():
     Path("f.csv").write_text("name,score\nCartPole,1\nAcrobot,2\n")
     with pytest.raises(jaxdqn.InputError, match="line 2: 'CartPole' is an environment"):

@@ -14,6 +14,8 @@ from jaxdqn.envs import Leaf, Spec, TimeStep
 from tests import toys
 from tests.helpers import TINY, finish, policy_bits, spawn, tiny, tiny_arguments
 
+KEY = jax.random.key(0)
+
 
 class Coins:
     """One step, in which naming the coin pays 1."""
@@ -61,6 +63,24 @@ def test_a_vector_env_may_share_state_and_is_traced_afresh_after_a_change():
         steps = rollout(env, 2, frame_skip=2)
         assert steps.obs.dtype == np.float32 and steps.obs.ravel().tolist() == [2, 4]
         assert (steps.reward == 2 * env.price).all()
+
+
+def test_your_own_loop_keeps_one_product_of_a_factory_until_the_factory_is_edited():
+    built, prices = [], {"first": 1.0}
+
+    def make():
+        built.append(env := Clock())
+        env.price = prices["first"] * len(built)  # as a maze that is drawn at random
+        return env
+
+    def paid():
+        state = trainer.init(0)
+        return float(trainer.step(state, 0)[0].episode_return[0]), float(trainer.evaluate(state, KEY).returns[0])
+
+    trainer = jaxdqn.Trainer(make, steps=8, agent=jaxdqn.DQN(warmup_steps=0), eval={"max_steps": 1, "episodes": 2})
+    assert paid() == (1, 1)
+    prices["first"] = 10.0
+    assert paid() == (20, 20)
 
 
 def rollout(env, ticks, **settings):

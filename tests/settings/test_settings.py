@@ -100,3 +100,9 @@ def test_a_default_has_the_type_that_its_field_declares():
 
     assert [(x, type(x)) for x in jax.tree.leaves(Mine())] == [(0, float), (1, float)]
     assert jax.tree.structure(Mine()) == jax.tree.structure(Mine(weight=0.5, ramp=0.5))
+
+
+def test_a_tree_map_marks_only_the_leaves_that_it_changes_as_set():
+    trainer = Trainer("CartPole-v1")
+    assert jax.tree.map(lambda x: x, trainer).agent.given() == {}
+    assert jax.tree.map(lambda x: x / 2, trainer).agent.given()["gamma"] == 0.495

@@ -190,9 +190,26 @@ def test_a_directory_with_the_users_own_code_is_found_and_resumes_until_that_cod
     assert result.path == out and seen[0]["step"] == 100 and result.summary.status[0] == "finished"
     assert result.manifest.values(0)["agent"]["reward_scale"] == 1
     assert shop.train(out=out).summary.equals(result.summary)
-    shop.PRICE = 4.0
+    monkeypatch.setattr(shop, "PRICE", 4.0)
     with pytest.raises(jaxdqn.InputError, match="a change in PRICE"):
         shop.train(out=out)
+
+
+def test_an_older_directory_whose_values_cannot_be_compared_is_never_taken_in_silence(monkeypatch, capsys):
+    stored = FIXTURES / "0.6.0/own-code"
+    name = json.loads((stored / "expected.json").read_text())["directory"]
+    for copy in (name, f"{name}-2"):
+        shutil.copytree(stored / "run", copy)
+    shutil.copy(stored / "shop.py.txt", "shop.py")
+    monkeypatch.syspath_prepend(Path.cwd())
+    shop = importlib.import_module("shop")
+    with pytest.raises(jaxdqn.InputError, match="-2 were trained by an earlier version"):
+        shop.train()
+    shutil.rmtree(name + "-2")
+    shop.train()
+    assert "only the environment's source text is compared" in capsys.readouterr().err
+    shop.train()
+    assert "source text" not in capsys.readouterr().err
 
 
 def test_an_older_directory_is_not_taken_for_a_request_that_leaves_its_chosen_setting_unset():
