@@ -23,7 +23,8 @@ class OpenedFiles:
     @property
     def logs(self) -> set[str]:
         """The files that were written, and their folders."""
-        return {os.path.normpath(x) for path in self.written for x in (path, *Path(path).parents) if Path(x).name}
+        files = list(map(Path, self.written))
+        return {os.path.normpath(path) for file in files for path in (file, *file.parents) if path.name}
 
     def digests(self) -> dict[str, str]:
         """Returns a digest, by path, of each of the user's data files that was read and not written."""
