@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdqn.spec import Leaf
+from jaxdqn.spec.observations import Bounds
 
 MAX_LEVELS = 32  # a grid with more distinct values than this is a picture, or holds amounts
 _MAX_CHOICES = 256  # the most categories per entry for which a vector is made one-hot
@@ -19,10 +20,23 @@ class Range(NamedTuple):
     low: float
     high: float
     is_index: bool = False  # the values are categories, not quantities
+    entries: Bounds | None = None  # each entry's own bounds, if they are known
 
 
 def range_of(low: Any, high: Any) -> Range:
-    return Range(np.min(low).item(), np.max(high).item())
+    return Range(np.min(low).item(), np.max(high).item(), entries=(low, high))
+
+
+def bounds_for(leaf: Leaf, given: tuple[int, ...], values: Range | None) -> Bounds | None:
+    """Arranges the bounds of an array that the environment gives in the shape `given`, as `leaf` arranges the array."""
+    if values is None:
+        return None
+    ends = values.entries or (values.low, values.high)
+    if any(np.shape(end) not in ((), given) for end in ends):  # some environments declare another shape
+        ends = values.low, values.high
+    with np.errstate(over="ignore"):
+        low, high = leaf._replace(dtype="float32").arrange(np.stack([np.broadcast_to(end, given) for end in ends]))
+    return low, high
 
 
 def _channels_last(leaf: Leaf) -> Leaf:

@@ -19,6 +19,9 @@ GRID_SIDE, SCREEN_SIDE = 3, 36
 ACTION_MASK = "action_mask"
 """A dictionary observation with this key marks the legal actions: [A], or one flag for each choice of each part."""
 
+Bounds = tuple[np.ndarray, np.ndarray]
+"""The lowest and the highest value that each entry of an array is declared to take."""
+
 
 class Leaf(NamedTuple):
     """One array of an observation, without the batch axis."""
@@ -39,11 +42,11 @@ class Leaf(NamedTuple):
     def is_image(self) -> bool:
         return len(self.shape) == 3
 
-    def arrange(self, x: jax.Array) -> jax.Array:
+    def arrange(self, x: Any) -> Any:
         """Casts and rearranges `x` [B, ...], as the environment gives it, to [B, *shape]."""
         x, rows = x.astype(self.dtype), x.shape[0]
         if self.trailing:
-            x = jnp.moveaxis(x.reshape(rows, -1, *self.shape[:2], self.trailing), 1, 3)
+            x = x.reshape(rows, -1, *self.shape[:2], self.trailing).transpose(0, 2, 3, 1, 4)
         return x.reshape(rows, *self.shape)
 
 
@@ -66,6 +69,7 @@ class Spec:
     actions: Actions | None = None  # the structure of an action; None if the environment takes the index itself
     on_host: bool = False  # whether the environment runs outside the compiled loop, where its steps cost more
     given: tuple[Leaf, ...] = dataclasses.field(default=(), compare=False)  # the shapes and types before any encoding
+    ranges: tuple[Bounds | None, ...] = dataclasses.field(default=(), compare=False, repr=False)  # of `frame_leaves`
 
     @property
     def frame_leaves(self) -> tuple[Leaf, ...]:
@@ -94,6 +98,14 @@ class Spec:
     @property
     def action_parts(self) -> Actions:
         return self.actions or Actions.single(self.num_actions)
+
+    def declared(self, index: int) -> Bounds:
+        """The bounds of leaf number `index`, in float32 and in its shape. They are NaN where none are declared."""
+        frame = self.frame_leaves[index].shape
+        ends = np.array(self.bounds).T if self.bounds else self.ranges and self.ranges[index] or (np.nan, np.nan)
+        with np.errstate(over="ignore"):
+            low, high = (np.tile(np.broadcast_to(np.float32(end), frame), self.frame_stack) for end in ends)
+        return low, high
 
     def difference(self, trained: "Spec") -> str | None:
         """How this environment differs from the one that a policy was `trained` on, if the policy cannot play it."""

@@ -321,3 +321,21 @@ def test_a_missing_suite_gets_its_install_command(suite, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(jaxdqn.InputError, match=rf'pip install "\.\[{suite}\]"'):
         jaxdqn.Env(id=f"{suite}:anything").build()
+
+
+def test_declared_bounds_follow_each_entry_through_its_encoding_and_a_stack():
+    high = np.arange(1, 2 * 40 * 40 + 1, dtype=np.float32).reshape(2, 40, 40)
+
+    class Boxes(gymnasium.Env):
+        observation_space = spaces.Dict(screen=spaces.Box(-high, high), speed=spaces.Box(0, np.inf, (1,)))
+        action_space = spaces.Discrete(2)
+
+        def reset(self, seed=None, options=None):
+            return {"screen": high, "speed": np.float32([1])}, {}
+
+        def step(self, action):
+            return self.reset()[0], 0.0, True, False, {}
+
+    spec = jaxdqn.Env(id=Boxes, frame_stack=2).resolve().build().spec
+    np.testing.assert_array_equal(spec.declared(0)[1], np.concatenate([np.moveaxis(high, 0, -1)] * 2, axis=-1))
+    np.testing.assert_array_equal(spec.declared(1), [[0, 0], [np.inf, np.inf]])

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdqn.envs.base import VectorEnv
 from jaxdqn.envs.device.batched import Batched, in_own_precision
 from jaxdqn.envs.device.game import Game
-from jaxdqn.envs.encoding import encoded
+from jaxdqn.envs.encoding import bounds_for, encoded
 from jaxdqn.envs.settings import EnvSettings
 from jaxdqn.envs.source import Source, with_frames
 from jaxdqn.errors import bad_value, suggest
@@ -103,10 +103,12 @@ class OnDevice(Source):
                 obs = jax.eval_shape(lambda: in_own_precision(game, game.reset)(jax.random.key(0), params)[0])
                 paths, structure = jax.tree.flatten_with_path(obs)
                 leaves = tuple(self._leaf(x, params, labels_of(path), encoding) for path, x in paths)
+                declared = [game.values(params, labels_of(path)) for path, _ in paths]
+                ranges = tuple(map(bounds_for, leaves, (x.shape for _, x in paths), declared))
                 actions, bounds = game.actions(params), bounds_of(game.space(params), leaves)
             known = {"time_limit": game.time_limit(params), "structure": structure, "bounds": bounds}
             given = tuple(as_given(x) for _, x in paths)
-            self._specs[key] = Spec(leaves, actions.count, actions=actions, given=given, **known)
+            self._specs[key] = Spec(leaves, actions.count, actions=actions, given=given, ranges=ranges, **known)
         return self._specs[key]
 
     def build(self, settings: EnvSettings, num_envs: int, filming: bool = False) -> VectorEnv:

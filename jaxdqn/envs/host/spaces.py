@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxdqn import words
-from jaxdqn.envs.encoding import Range, encoded, range_of
+from jaxdqn.envs.encoding import Range, bounds_for, encoded, range_of
 from jaxdqn.envs.host.stepping.group import Field, first_observation
 from jaxdqn.errors import InputError
 from jaxdqn.spec import ACTION_MASK, Leaf, PyTree, Spec
@@ -139,7 +139,8 @@ def spec_of(env: gymnasium.Env, encoding: str) -> Spec:
     leaves = tuple(leaf(labels_of(path), space) for path, space in found)
     given = tuple(map(_given, leaves, (space for _, space in found)))
     bounds = bounds_of(env.observation_space, leaves)
-    return Spec(leaves, actions.count, structure=structure, bounds=bounds, actions=actions, given=given)
+    ranges = tuple(bounds_for(x, space.shape, _values(space)) for x, (_, space) in zip(leaves, found, strict=True))
+    return Spec(leaves, actions.count, structure=structure, bounds=bounds, actions=actions, given=given, ranges=ranges)
 
 
 def fields_of(spec: Spec) -> tuple[Field, ...]:
