@@ -15,6 +15,7 @@ from jaxdqn.admission.advice import announcements, warnings_for
 from jaxdqn.admission.opening import mend, opening, share_checkpoints
 from jaxdqn.admission.origins import initial_weights
 from jaxdqn.driver.callbacks import Callback
+from jaxdqn.driver.faults import divergences, listed
 from jaxdqn.driver.job import Job
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.signals import Signals, exit_for
@@ -66,7 +67,7 @@ def run(
 
     Raises:
         InputError: The request is refused, before anything is compiled or written.
-        RunError: Training failed. The same call resumes it.
+        RunError: Training failed, or an environment gave a NaN or an infinity. The same call resumes it.
         KeyboardInterrupt, SystemExit: Ctrl-C or another signal came, and a checkpoint was saved.
         Exception: Whatever a callback raised, after a checkpoint was saved.
     """
@@ -125,8 +126,11 @@ def _open_and_train(admitted: Admitted, callbacks: Sequence[Callback], display: 
             f"{path} was trained by an earlier version, so only the environment's source text is compared this once. "
             "If you have changed a value or a file that it uses, train in another directory."
         )
+    diverged = divergences(manifest, [run.number for run in admitted.programs])
+    if diverged and cluster.is_leader():
+        display.warn(listed(diverged))
     if not admitted.pending:
-        display.say(f"{path} is already finished.")
+        display.say(f"{path} has no run left to train." if diverged else f"{path} is already finished.")
         if cluster.is_leader():
             mend(admitted, display.warn)
         return 0

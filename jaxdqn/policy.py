@@ -121,6 +121,7 @@ class Policy:
 
     def features(self, observations: PyTree) -> jax.Array:
         """The network's output [batch, features], which feeds the core or the head."""
+        self.check_weights()
         obs = self._observations(observations)
         if isinstance(jax.tree.leaves(obs)[0].shape[0], int):
             return self._features(self.weights, obs)
@@ -128,6 +129,7 @@ class Policy:
 
     def answer(self, carry: PyTree, observations: PyTree, reward: Any = None, reset: Any = None) -> Answer:
         """The results of `step`, `q` and `predict`, from one forward pass."""
+        self.check_weights()
         is_recurrent = isinstance(self.q_function.single, Recurrent)
         if is_recurrent and not isinstance(carry, Carry):
             usage = "`carry = policy.start(batch_size)`, then `carry, actions = policy.step(carry, observations)`"
@@ -139,6 +141,16 @@ class Policy:
             self._check(carry, resets, has_reward=reward is not None)
         forward = self._forward if isinstance(rows, int) else self._forward_by_rows
         return forward(self.weights, carry if is_recurrent else (), obs, rewards, resets)
+
+    def check_weights(self) -> None:
+        """Raises an InputError if the weights are not finite. Weights that JAX is tracing cannot be checked."""
+        if self._has_diverged:
+            raise InputError("this policy has diverged: its weights are not finite.")
+
+    @functools.cached_property
+    def _has_diverged(self) -> bool:
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self.weights))
+        return not (is_traced or jax.device_get(self.weights).are_finite())
 
     def _check(self, carry: Carry, resets: jax.Array, has_reward: bool) -> None:
         assert isinstance(self.q_function.single, Recurrent)

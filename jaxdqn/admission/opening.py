@@ -43,8 +43,8 @@ def _note_start(admitted: Admitted) -> None:
 
 
 def _recover_policy(admitted: Admitted, run: Run, checkpoint: Checkpoint | None) -> bool:
-    """Restores a lost policy from `checkpoint`, if that checkpoint is at the result's step. Returns whether it did."""
-    program, step = admitted.programs[run], admitted.manifest.runs[run.number].step
+    """Restores a lost policy from `checkpoint`, if that checkpoint is at the policy's step. Returns whether it did."""
+    program, step = admitted.programs[run], admitted.manifest.runs[run.number].policy_step
     if (
         not checkpoint
         or checkpoint.iteration * program.loop.steps_per_iteration != step

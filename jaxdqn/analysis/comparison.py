@@ -41,8 +41,12 @@ class Group:
     runs: list[int]
 
     @property
+    def diverged_runs(self) -> list[int]:
+        return [run for run in self.runs if self.result.manifest.runs[run].status == "diverged"]
+
+    @property
     def diverged(self) -> int:
-        return sum(self.result.manifest.runs[run].status == "diverged" for run in self.runs)
+        return len(self.diverged_runs)
 
     @property
     def unfinished(self) -> int:
@@ -131,10 +135,11 @@ def curve_of(group: Group, metric: str) -> pd.DataFrame:
     # Some runs may be part way through an extension. The curve ends where the scores are taken.
     rows = rows[~(rows.step > rows.step[rows.step >= group.steps].min())]
     table = rows.pivot(index="step", columns="run", values=metric).astype(float)
+    table = table.reindex(columns=sorted({*table.columns, *group.diverged_runs}))  # one may end before its first row
 
     # While training goes on, a curve has the runs that are furthest along.
     reached = rows.groupby("run").step.max().reindex(table.columns)
-    has_diverged = np.array([group.result.manifest.runs[run].status == "diverged" for run in table.columns], bool)
+    has_diverged = table.columns.isin(group.diverged_runs)
     diverged = table.columns[has_diverged]
     table = table.loc[:, has_diverged | (reached == reached.max())].dropna(how="all")
 

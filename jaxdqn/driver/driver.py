@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdqn.driver.callbacks import Callback, LoggedRow, group_names, is_true
+from jaxdqn.driver.faults import Fault, listed
 from jaxdqn.driver.job import Job
-from jaxdqn.driver.policies import keep_evaluated, score_best
+from jaxdqn.driver.policies import keep_evaluated, keep_last_good, score_best
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver, Status
 from jaxdqn.driver.signals import Signals
@@ -20,12 +21,13 @@ from jaxdqn.driver.wave import CHUNK_SECONDS, Chunk, Wave
 from jaxdqn.envs.base import user_calls
 from jaxdqn.envs.config import one_call
 from jaxdqn.errors import RunError
+from jaxdqn.request.request import Run
 from jaxdqn.runtime import cluster, fallbacks
 from jaxdqn.runtime.compiled import Executables
 from jaxdqn.runtime.plan import MAX_WAVES, TOO_LARGE, Placement
 from jaxdqn.snapshots import save_policy
 from jaxdqn.store.journal import Row
-from jaxdqn.store.manifest import Outcome
+from jaxdqn.store.manifest import Outcome, StoredFault
 
 
 class _News(NamedTuple):
@@ -53,6 +55,7 @@ class Driver:
     signals: Signals
     halt: Halt = Halt()
     error: BaseException | None = None  # the exception behind `halt.failed`, in the process that raised it
+    failures: list[Fault] = dataclasses.field(default_factory=list)  # the faults of environments, in any process
     _results_due: float | None = None  # the time at which to write new results to the manifest's file
 
     def __post_init__(self) -> None:
@@ -124,6 +127,7 @@ class Driver:
         for wave, *host_chunks in zip(waves, *(host.chunks for host in news), strict=True):
             wave.set_pace(max(Chunk(*chunk).seconds for chunk in host_chunks))
             rows += [row for chunk in host_chunks for row in Chunk(*chunk).rows]
+            wave.note_faults(Fault(*fault) for chunk in host_chunks for fault in Chunk(*chunk).faults)
         self.display.advance(steps, rows)
 
         # A restored wave repeats its last row. A callback must not stop it on that row again.
@@ -134,8 +138,10 @@ class Driver:
 
         save_all = any(self.halt) or any(host.save_is_due for host in news)
         for wave in waves:
-            if save_all or wave.is_done:
+            if save_all or wave.is_done or wave.failed_in_evaluation:
                 self._save(wave)
+            if wave.new_faults or any(self.halt):  # the evaluation that follows a halt can find a fault too
+                self._conclude_faults(wave)
         if self.job.directory and self._results_due and time.monotonic() > self._results_due:
             self._results_due = None
             self.job.directory.write_results()
@@ -162,7 +168,7 @@ class Driver:
     def _save(self, wave: Wave) -> None:
         if self.job.directory:
             self.job.directory.sync()
-        if self.job.saving.final or not wave.is_done:
+        if wave.has_resumable_runs and (self.job.saving.final or not wave.is_at_end):
             self.saver.save(wave)
             wave.saved_steps.append(wave.step)
         if wave.is_done or any(self.halt):
@@ -176,16 +182,44 @@ class Driver:
         )
 
     def _conclude(self, wave: Wave) -> None:
-        """Saves the wave's policies and records its results. An interrupted wave is not evaluated, to save time."""
-        scored = wave.is_done or (self.halt.asked and not self.halt.signal)
+        """Saves the policies and results of the runs without a fault. An interrupted wave is left unscored."""
+        scored = wave.is_at_end or (self.halt.asked and not self.halt.signal)
         outcomes, weights = wave.outcomes(scored), wave.policies()
         outcomes = {run: own for run, own in outcomes.items() if self._replaces(run.number, own, scored)}
         for run in outcomes:
             save_policy(self.job.path, run, wave.program, weights[run])
         if scored:
-            if not wave.is_done:  # this evaluation is not logged, but can count as the best until the runs resume
+            if not wave.is_at_end:  # this evaluation is not logged, but can count as the best until the runs resume
                 keep_evaluated(self.job.path, wave)
-            score_best(self.job.path, self.job.manifest, wave, outcomes)
+            score_best(self.job.path, self.job.manifest, wave, outcomes, self.display.warn)
+        self._record(outcomes)
+
+    def _conclude_faults(self, wave: Wave) -> None:
+        """Records the runs that a fault stopped in the last chunk, with their last good policies, and warns of them."""
+        path, manifest = self.job.path, self.job.manifest
+        own = {run: wave.new_faults[run.number] for run in wave.own if run.number in wave.new_faults}
+        outcomes = {}
+        for run, fault in own.items():
+            outcome = Outcome(status=fault.status, step=fault.step, updates=wave.updates_before(fault))
+            if self._replaces(run.number, outcome, scored=False):
+                policy_step = keep_last_good(path, manifest.runs[run.number], wave, run)
+                outcome.fault = StoredFault(cause=fault.cause, policy_step=policy_step)
+                outcomes[run] = outcome
+        diverged = {run: outcome for run, outcome in outcomes.items() if outcome.status == "diverged"}
+        score_best(path, manifest, wave, diverged, self.display.warn)
+        if self.job.directory:
+            self.job.directory.sync()
+        self._record(outcomes)
+
+        faults = [Fault(*fault) for host in cluster.gather(list(own.values())) for fault in host]
+        self.failures += [fault for fault in faults if fault.status == "failed"]
+        raises_at_once = len(self.job.programs) == 1 and not any(self.halt)  # the error will name a failure
+        shown = [fault for fault in faults if fault.status == "diverged" or not raises_at_once]
+        if shown and cluster.is_leader():
+            self.display.warn(listed(shown))
+
+    def _record(self, outcomes: Mapping[Run, Outcome]) -> None:
+        """Puts every process's `outcomes` into the manifest."""
         for host in cluster.gather([(run.number, outcome.model_dump()) for run, outcome in outcomes.items()]):
             for number, outcome in host:
                 self.job.manifest.record(number, Outcome(**outcome))

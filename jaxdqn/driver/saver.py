@@ -33,7 +33,7 @@ class Saver:
         self._number += 1
         layout = layout_of(program.by_name(program.carry))
         self._under_way = Checkpoint(folder=folder, iteration=wave.iteration, arrays=layout, metrics=program.tallied)
-        self._writing = self._thread.submit(self._write, folder, [run.number for run in wave.own], arrays)
+        self._writing = self._thread.submit(self._write, folder, [run.number for run in wave.resumable], arrays)
 
     def _write(self, folder: str, runs: list[int], arrays: dict[str, Any]) -> Status:
         if not runs:

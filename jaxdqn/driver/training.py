@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxdqn.driver.callbacks import Callback
 from jaxdqn.driver.driver import Driver
+from jaxdqn.driver.faults import error_for
 from jaxdqn.driver.job import Job
 from jaxdqn.driver.progress import Display
 from jaxdqn.driver.saver import Saver
@@ -33,7 +34,7 @@ def _steps_left(job: Job) -> int:
 
 
 def train(job: Job, callbacks: Sequence[Callback], display: Display, signals: Signals) -> int:
-    """Returns the signal that stopped training, or 0. A callback's exception is raised after the runs are saved."""
+    """Returns the signal that stopped training, or 0. A callback's or a run's error is raised after the saves."""
     driver = Driver(job, Saver(job.path, job.catalog, job.saving.keep, display.warn), callbacks, display, signals)
     with display.training(_steps_left(job)):
         driver.train(plan.make_rounds(_cohorts(job)))
@@ -42,4 +43,6 @@ def train(job: Job, callbacks: Sequence[Callback], display: Display, signals: Si
         display.warn(f"Stopped by {cause}. Run the same command again to go on from the last checkpoint in {job.path}.")
     if driver.error:
         raise driver.error
+    if driver.failures and not driver.halt.signal:
+        raise error_for(driver.failures, job.path)
     return driver.halt.signal

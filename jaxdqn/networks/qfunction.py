@@ -32,8 +32,11 @@ class Weights(NamedTuple):
     extent: Any = None  # [2] the extent of the returns, if the reward scale or a support is automatic. See `units`
     prior: dict[str, PyTree] = {}  # the "params" and any "state" of an ensemble's untrained priors
 
-    def are_finite(self) -> bool:
-        return all(np.isfinite(x).all() for x in jax.tree.leaves(self.params))
+    def are_finite(self, xp: Any = np) -> Any:
+        """Whether the parameters are finite, and no statistic is NaN. Inside a trace, pass `jax.numpy` as `xp`."""
+        statistics = jax.tree.leaves(self._replace(params=None))
+        flags = [*map(xp.isfinite, jax.tree.leaves(self.params)), *(x == x for x in statistics)]
+        return xp.concatenate([xp.ravel(x) for x in flags]).all()
 
 
 class Scope(nn.Module):

@@ -87,8 +87,7 @@ def _unit(policy: Policy) -> float:
 def to_onnx(policy: Policy) -> bytes:
     if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
         raise missing_extra("ONNX", "onnx")
-    if not policy.weights.are_finite():
-        raise InputError("this policy has diverged: its weights are not finite.")
+    policy.check_weights()
     with jax.enable_x64(False):
         interface = Interface(policy)
         flat = _one_row(interface)

@@ -6,7 +6,7 @@ XLA optimises a batched or partitioned program differently, which would make a r
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -40,15 +40,20 @@ class Executor:
             placed[key] = placed.get(key) or compiled.place(hyper[runs])
             self._stacks.append(_Stack(runs, placed[key]))
         self._threads = ThreadPoolExecutor(threads)
+        self._going = set(range(len(hyper)))  # the slots of the runs that have not been stopped
 
-    def _map_stacks(self, work: Callable[[_Stack], Any]) -> list[Any]:
-        def finish(stack: _Stack) -> Any:
-            return jax.block_until_ready(work(stack))
+    def _map_stacks(self, work: Callable[[_Stack], Any], slots: Collection[int]) -> list[Any]:
+        """Does `work` on the stacks that hold any of `slots`. Each other stack repeats a result, as a placeholder."""
 
-        return list((self._threads.map if len(self._stacks) > 1 else map)(finish, self._stacks))
+        def finish(index: int) -> Any:
+            return jax.block_until_ready(work(self._stacks[index]))
+
+        chosen = sorted({slot // self.compiled.slots for slot in slots})
+        results = dict(zip(chosen, (self._threads.map if len(chosen) > 1 else map)(finish, chosen), strict=True))
+        return [results.get(index, results[chosen[0]]) for index in range(len(self._stacks))]
 
     def _set_carries(self, make: Callable[[_Stack], RunState]) -> None:
-        for stack, carry in zip(self._stacks, self._map_stacks(make), strict=True):
+        for stack, carry in zip(self._stacks, self._map_stacks(make, range(self._count)), strict=True):
             stack.carry = carry
 
     def _to_host(self, trees: Sequence[PyTree]) -> PyTree:
@@ -75,6 +80,10 @@ class Executor:
         restart = self.compiled["restart"]
         self._set_carries(lambda stack: restart(stack.hyper, stack.carry, np.int32(iteration)))
 
+    def stop(self, slot: int) -> None:
+        """Gives up a run, whose results then mean nothing. A stack rests once all its runs are stopped."""
+        self._going.discard(slot)
+
     def advance(self, spans: Sequence[Span]) -> Reading:
         advance, table = self.compiled["advance"], span_table(spans, self.compiled.most_spans)
 
@@ -82,23 +91,25 @@ class Executor:
             stack.carry, reading = advance(stack.hyper, stack.carry, table)
             return reading
 
-        return self._to_host(self._map_stacks(work))
+        return self._to_host(self._map_stacks(work, self._going))
 
     def evaluate(self, iteration: int) -> Evaluated:
         evaluate = self.compiled["evaluate"]
         return self._to_host(
-            self._map_stacks(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration)))
+            self._map_stacks(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration)), self._going)
         )
 
-    def rescore(self, policies: Sequence[Weights]) -> Episodes:
-        """Evaluates `policies` in place of the runs' current weights, on fresh episodes."""
+    def rescore(self, policies: Mapping[int, Weights]) -> Episodes:
+        """Evaluates `policies`, by slot, on fresh episodes. The results in the other slots mean nothing."""
+        filler = next(iter(policies.values()))
+        padded = [policies.get(slot, filler) for slot in range(self._count)]
         program, evaluate = self.compiled.program, self.compiled["evaluate"]
 
         def work(stack: _Stack) -> Episodes:
-            state = program.state_for_rescoring(stack.carry, self.compiled.place(policies[stack.runs]))
+            state = program.state_for_rescoring(stack.carry, self.compiled.place(padded[stack.runs]))
             return evaluate(stack.hyper, state, np.int32(program.loop.iterations)).episodes
 
-        return self._to_host(self._map_stacks(work))
+        return self._to_host(self._map_stacks(work, policies))
 
     def fetch(self, select: Callable[[RunState], PyTree]) -> PyTree:
         """Returns a host copy of what `select` takes from the carries."""

@@ -33,6 +33,9 @@ Arrays = list[Any]
 TALLY = ("tally-total", "tally-error")
 """The names of the tally's arrays in a checkpoint."""
 
+_UNSAVED = "fault"
+"""The array that checkpoints leave out. It holds zeros, since a run with a fault is never checkpointed."""
+
 
 _LEADING_COLUMNS = (
     "episode_return",
@@ -71,7 +74,8 @@ class Reading(NamedTuple):
 
     sums: Any  # [S, tallied]
     gauges: Any  # [S, gauges]
-    finite: Any  # [] whether all online parameters are finite at the end of the chunk
+    finite: Any  # [] whether the weights are finite at the end of the chunk
+    fault: Any  # [2] the code and the tick of the run's first NaN or infinity, or zeros
 
 
 class Evaluated(NamedTuple):
@@ -196,7 +200,8 @@ class Program:
 
     def by_name(self, carry: RunState) -> dict[str, Any]:
         """Returns the arrays to checkpoint, by name. Empty arrays are left out, since Orbax cannot save them."""
-        return {name: x for name, x in zip(self._names, jax.tree.leaves(carry), strict=True) if math.prod(x.shape)}
+        pairs = zip(self._names, jax.tree.leaves(carry), strict=True)
+        return {name: x for name, x in pairs if math.prod(x.shape) and name != _UNSAVED}
 
     def from_names(self, arrays: Mapping[str, np.ndarray]) -> RunState:
         """Rebuilds one run's carry from named arrays. Missing arrays are filled with zeros."""
@@ -249,8 +254,11 @@ class Program:
             carry, (sums, gauges) = take(0, (carry, empty))
         else:
             carry, (sums, gauges) = jax.lax.fori_loop(0, jnp.sum(spans[:, 0] >= 0), take, (carry, empty))
-        params = jax.tree.leaves(self._unflatten(carry).agent.online.params)
-        return carry, Reading(sums, gauges, finite=jnp.isfinite(jnp.concatenate([x.ravel() for x in params])).all())
+        state = self._unflatten(carry)
+        finite = state.agent.online.are_finite(jnp)
+        if self.settings.eval.network == "target":
+            finite &= state.agent.target_weights.are_finite(jnp)
+        return carry, Reading(sums, gauges, finite, state.fault)
 
     def evaluate(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Evaluated:
         return Evaluated(self._play(hyper, state, iteration), self._measure(hyper, state, iteration))

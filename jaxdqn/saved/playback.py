@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from jaxdqn.envs.catalog import prefix_of
 from jaxdqn.envs.config import one_call
 from jaxdqn.envs.render import picture, renderer
 from jaxdqn.envs.wrappers import inner_state
-from jaxdqn.errors import InputError, bad_value, under
+from jaxdqn.errors import InputError, RunError, bad_value, under
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.objects.dotted import flatten, is_under, nest
@@ -30,6 +31,7 @@ from jaxdqn.spec import SCREEN_SIDE, Spec
 from jaxdqn.store import policies
 from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
+from jaxdqn.training import faults
 from jaxdqn.training.evaluation import FINAL_EPISODES, Episodes, Evaluation, evaluate
 
 SLOWEST_GIF, FASTEST_GIF = 0.1, 50  # frames a second. Browsers slow down a faster GIF
@@ -109,12 +111,16 @@ def score(
         env = _environment(manifest, point_runs[0], overrides, policy)
         with under("eval"):
             settings = Evaluation().update(manifest.settings[point].values["eval"] | changes)
+        spec = env.build(1).spec
         player = jax.jit(functools.partial(_play_episodes, env, policy.q_function, settings, epsilon))
         for run in point_runs:
             stored = manifest.runs[run]
             weights = policies.load(path, manifest, run, at).weights
             played = jax.device_get(player(weights, jax.random.fold_in(jax.random.key(seed), stored.seed)))
-            returns = played.returns * (1 if weights.are_finite() else np.nan)
+            cause = played.describe_fault(spec) if weights.are_finite() else "its weights are not finite"
+            if cause:
+                warnings.warn(f"run {run} of {path} has no score: {cause}.", stacklevel=3)
+            returns = played.returns * (np.nan if cause else 1)
             rows[run] = manifest.identity(run) | {
                 "status": stored.status,
                 "eval_return": returns.mean(),
@@ -154,6 +160,7 @@ def play(
         raise bad_value("out", str(out), "the film is a GIF. Name it .gif, and convert it with ffmpeg.")
     manifest = manifest_with_objects(directory)
     policy = open_policy(Path(directory).expanduser(), manifest, run, at, overrides, allow_code_change)
+    policy.check_weights()
     settings = _environment(manifest, run, overrides, policy)
     env = settings.build(1, filming=True)
 
@@ -163,18 +170,25 @@ def play(
         carry, values = policy.q_function.step(policy.weights, carry, obs)
         action = epsilon_greedy(act_key, values, epsilon).astype(np.int32)
         state, result = env.step(env_key, state, action)
-        return state, result, policy.q_function.after(carry, action, result.reward, result.done)
+        carry = policy.q_function.after(carry, action, result.reward, result.done)
+        return state, result, carry, faults.in_episodes(env.spec, result)
 
     keys = jax.random.split(jax.random.key(seed))
     state, obs = jax.jit(env.reset)(keys[0])
     states, seen, total, carry = [state], [obs], 0.0, policy.start(1)
+    fault = faults.in_reset(env.spec, obs)
     for time in range(max_steps):
-        state, result, carry = step(jax.random.fold_in(keys[1], time), state, obs, carry)
+        if fault.item():
+            break
+        state, result, carry, fault = step(jax.random.fold_in(keys[1], time), state, obs, carry)
         obs, total = result.obs, total + result.reward.item()
         states.append(state)
         seen.append(result.final_obs)
         if result.done.item():
             break
+    if fault.item():
+        env.close(state)
+        raise RunError(f"cannot play run {run}: at step {len(seen) - 1}, {faults.describe(env.spec, fault.item())}.")
     own_pictures = settings.source().film([inner_state(env, state) for state in states])
     env.close(state)
 

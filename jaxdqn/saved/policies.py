@@ -113,7 +113,7 @@ def open_policy(
     saved, point = policies.load(directory, manifest, run, at), manifest.point(run)
     given = flatten({"agent": nest(overrides or {}).get("agent", {})})
     q_function = _in_trained_form(_rebuild(saved, point, given), saved).q_function(saved.spec)
-    if not allow_code_change and _is_edited(saved, q_function):
+    if not allow_code_change and saved.weights.are_finite() and _is_edited(saved, q_function):
         raise edited(directory, run)
     return Policy(q_function, saved.weights)
 

@@ -35,16 +35,34 @@ class StoredPoint(_Model):
     objects: dict[str, Any] = pydantic.Field(default={}, exclude=True)  # by dotted key, the live objects
 
 
-class Outcome(_Model):
-    """A run's row of the summary."""
+class StoredFault(_Model):
+    """The NaN or infinity that stopped a run."""
 
-    status: Literal["pending", "stopped", "finished", "diverged"] = "pending"
+    cause: str
+    policy_step: int  # the step of the last good policy, which is the one saved
+
+
+class Outcome(_Model):
+    """A run's row of the summary, and any fault."""
+
+    status: Literal["pending", "stopped", "finished", "diverged", "failed"] = "pending"
     step: int | None = None
     updates: int | None = None
     eval_return: float | None = None
     eval_cut: int | None = None
     best_step: int | None = None  # set only if `eval.keep` saves the best policy
     best_return: float | None = None  # the best policy's return on fresh episodes
+    fault: StoredFault | None = None  # runs that diverged before format 5 have none
+
+    @property
+    def policy_step(self) -> int | None:
+        """The step of the run's last saved policy."""
+        return self.fault.policy_step if self.fault else self.step
+
+    @property
+    def cause(self) -> str:
+        """Why a run diverged or failed."""
+        return self.fault.cause if self.fault else "its weights or its return are not finite"
 
 
 class StoredRun(Outcome):
@@ -119,7 +137,7 @@ class Manifest(_Model):
         stored = self.runs[run]
         keeps_best = "eval.keep" in self.keys or "eval" in self.keys or self.values(0)["eval"]["keep"] != "last"
         names = [name for name in Outcome.model_fields if keeps_best or not name.startswith("best_")]
-        return self.identity(run) | {name: getattr(stored, name) for name in names}
+        return self.identity(run) | {name: getattr(stored, name) for name in names if name != "fault"}
 
     def point(self, run: int) -> StoredPoint:
         return self.settings[self.runs[run].setting]

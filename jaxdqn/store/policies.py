@@ -103,9 +103,13 @@ def best_of(scores: Mapping[int, float]) -> int | None:
 
 
 def _last(directory: Path, manifest: Manifest, run: int) -> Path:
+    stored = manifest.runs[run]
     if path := _sound_copy(directory, run):
+        if stored.status in ("diverged", "failed"):
+            ending = f"run {run} of {directory} {stored.status} at step {stored.step}: {stored.cause}."
+            warnings.warn(f"{ending} Its last policy is from step {stored.policy_step}.", stacklevel=1)
         return path
-    if manifest.runs[run].status == "pending":
+    if stored.status == "pending":
         raise InputError(f"run {run} has no policy yet in {directory}.")
     advice = "Train it again with the same command, which restores it from its last checkpoint."
     raise InputError(f"{_paths(directory, run)[1]} is missing or damaged. {advice}")
@@ -124,7 +128,7 @@ def _best(directory: Path, manifest: Manifest, run: int) -> Path:
 
 
 def _at_step(directory: Path, manifest: Manifest, run: int, asked: int) -> Path:
-    kept, last, keep = Kept(directory, run), manifest.runs[run].step, manifest.values(run)["eval"]["keep"]
+    kept, last, keep = Kept(directory, run), manifest.runs[run].policy_step, manifest.values(run)["eval"]["keep"]
     steps = kept.steps() if keep == "all" else [step for step in [best_of(kept.scores())] if step]
     step = manifest.reached(run, asked)
     if step == last:

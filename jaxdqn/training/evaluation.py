@@ -5,14 +5,16 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from pydantic import Field
 
 from jaxdqn.envs import Env, VectorEnv
 from jaxdqn.explorers import epsilon_greedy
 from jaxdqn.networks.qfunction import QFunction, Weights
 from jaxdqn.settings import AUTOMATIC, Count, Duration, OrAuto, Part
-from jaxdqn.spec import PyTree
+from jaxdqn.spec import PyTree, Spec
 from jaxdqn.spec.trees import merge_leading
+from jaxdqn.training import faults
 from jaxdqn.xla import loops
 
 FINAL_EPISODES, INTERIM_EPISODES = 100, 20
@@ -22,9 +24,16 @@ UNPLAYED = -1
 
 
 class Episodes(NamedTuple):
-    returns: jax.Array  # [episodes]
+    returns: jax.Array  # [episodes], NaN where there is a fault
     lengths: jax.Array  # [episodes], or UNPLAYED where an automatic evaluation ran out of steps before it
     cut: jax.Array  # [episodes] true where `max_steps` ended the episode
+    fault: Any = None  # [episodes] the code of the NaN or infinity that ended the episode, or 0. See `faults`
+
+    def describe_fault(self, spec: Spec) -> str | None:
+        """Names a NaN or an infinity that the episodes met, if there was one. It is called outside the trace."""
+        if self.fault is not None and self.fault.any():
+            return faults.describe(spec, int(self.fault.max()))
+        return None if np.isfinite(self.returns[self.lengths != UNPLAYED]).all() else "a return is not finite"
 
 
 class EpisodeBudget(NamedTuple):
@@ -55,7 +64,8 @@ class EpisodeBudget(NamedTuple):
             return count + 1, jax.tree.map(lambda table, row: table.at[count].set(row), episodes, played)
 
         shape = FINAL_EPISODES // self.size, self.size
-        empty = Episodes(jnp.zeros(shape, jnp.float32), jnp.full(shape, UNPLAYED, jnp.int32), jnp.zeros(shape, bool))
+        zeros = jnp.zeros(shape, jnp.int32)
+        empty = Episodes(zeros.astype(jnp.float32), zeros + UNPLAYED, zeros.astype(bool), zeros)
         return merge_leading(jax.lax.while_loop(goes_on, another, (jnp.int32(0), empty))[1])
 
 
@@ -112,11 +122,11 @@ def evaluate(
         carry, values = q_function.step(weights, now.carry, now.obs)
         action = epsilon_greedy(act_key, values, epsilon) if epsilon else values.greedy()
         state, result = env.step(env_key, now.state, action.astype(jnp.int32))
-        returns, lengths, running = now.episodes
+        returns, lengths, running, fault = now.episodes
         counts = running & (now.time < max_steps)
-        episodes = Episodes(
-            returns + jnp.where(counts, result.reward, 0), lengths + counts, running & ~(counts & result.done)
-        )
+        fault = jnp.where(counts, faults.in_episodes(env.spec, result), fault)
+        running &= ~(counts & result.done) & (fault == 0)
+        episodes = Episodes(returns + jnp.where(counts, result.reward, 0), lengths + counts, running, fault)
         carry = q_function.after(carry, action, result.reward, result.done)
         return _Playing(now.time + 1, state, result.obs, carry, episodes)
 
@@ -127,8 +137,10 @@ def evaluate(
     block = 1 if env.spec.on_host else jax.lax.platform_dependent(cpu=lambda: 1, default=lambda: loops.BLOCK)
     reset_key, step_key = jax.random.split(key)
     zeros = jnp.zeros(env.spec.num_envs, jnp.float32)
-    unplayed = Episodes(zeros, zeros.astype(jnp.int32), zeros == 0)
-    start = _Playing(jnp.int32(0), *env.reset(reset_key), q_function.start(len(zeros)), unplayed)
+    state, obs = env.reset(reset_key)
+    fault = faults.in_reset(env.spec, obs)
+    unplayed = Episodes(zeros, zeros.astype(jnp.int32), fault == 0, fault)
+    start = _Playing(jnp.int32(0), state, obs, q_function.start(len(zeros)), unplayed)
     end = jax.lax.while_loop(goes_on, lambda now: jax.lax.fori_loop(0, block, step, now), start)
     env.close(end.state)
-    return end.episodes
+    return end.episodes._replace(returns=jnp.where(end.episodes.fault > 0, jnp.nan, end.episodes.returns))

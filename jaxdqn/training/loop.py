@@ -14,6 +14,7 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.objects.naming import lookup
 from jaxdqn.policy import Policy
 from jaxdqn.spec import Metrics, PyTree, Transition
+from jaxdqn.training import faults
 from jaxdqn.training.evaluation import EpisodeBudget, Episodes, evaluate
 from jaxdqn.training.settings import TrainerSettings
 from jaxdqn.xla import loops
@@ -30,6 +31,7 @@ class TrainState(NamedTuple):
     obs: PyTree  # [N, ...]
     episode_return: jax.Array  # [N] the running episode's return so far
     episode_length: jax.Array  # [N] the running episode's steps so far
+    fault: jax.Array  # [2] the code and the tick of the first NaN or infinity, or zeros. See `faults`
 
 
 _ENDED = "#ended/"
@@ -71,14 +73,18 @@ class Loop:
             seed = jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
         agent = self._init_agent(_key(seed, _WEIGHTS), weights)
         zeros = jnp.zeros(self.spec.num_envs, jnp.float32)
-        return TrainState(seed, agent, *self.env.reset(_key(seed, _RESET)), zeros, jnp.zeros_like(zeros, jnp.int32))
+        env, obs = self.env.reset(_key(seed, _RESET))
+        fault = faults.first(faults.none_yet(), faults.in_reset(self.spec, obs).max(), tick=0)
+        return TrainState(seed, agent, env, obs, zeros, jnp.zeros_like(zeros, jnp.int32), fault)
 
     def restart(self, state: TrainState, iteration: jax.Array) -> TrainState:
         """Begins new episodes, for environments whose state was lost. No transition spans the gap."""
         tick = iteration * self.agent.rollout_steps
         env, obs = self.env.reset(_key(state.seed, _RESET, tick))
-        zeros = map(jnp.zeros_like, (state.episode_return, state.episode_length))
-        return TrainState(state.seed, in_32_bits(self.agent.cut)(self.spec, state.agent, tick), env, obs, *zeros)
+        agent = in_32_bits(self.agent.cut)(self.spec, state.agent, tick)
+        returns, lengths = map(jnp.zeros_like, (state.episode_return, state.episode_length))
+        fault = faults.first(state.fault, faults.in_reset(self.spec, obs).max(), tick)
+        return TrainState(state.seed, agent, env, obs, returns, lengths, fault)
 
     @in_32_bits
     def _observe(self, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
@@ -113,7 +119,9 @@ class Loop:
             f"env/{k}": jnp.mean(v, dtype=jnp.float32) / self.agent.rollout_steps for k, v in step.metrics.items()
         }
         metrics |= zip(at_end, sums, strict=True)
-        return TrainState(state.seed, agent, env, step.obs, *(jnp.where(step.done, 0, x) for x in so_far)), metrics
+        returns, lengths = (jnp.where(step.done, 0, x) for x in so_far)
+        fault = faults.first(state.fault, faults.in_step(self.spec, step), tick + 1)
+        return TrainState(state.seed, agent, env, step.obs, returns, lengths, fault), metrics
 
     def collect(self, state: TrainState, iteration: jax.Array) -> tuple[TrainState, Metrics]:
         """Takes one iteration's environment steps, without learning."""
@@ -128,7 +136,8 @@ class Loop:
         key = _key(state.seed, _LEARN, iteration)
         agent = in_32_bits(self.agent.prepare)(self.spec, state.agent, key, tick)
         agent, metrics = in_32_bits(self.agent.learn)(self.spec, agent, key, tick, updates)
-        return state._replace(agent=agent), metrics
+        fault = faults.first(state.fault, faults.in_updates(metrics), tick)
+        return state._replace(agent=agent, fault=fault), metrics
 
     def policy(self, state: TrainState) -> Weights:
         is_target = self.trainer.eval.network == "target"

@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 from flax import struct
 from gymnax.environments import spaces
-from gymnax.wrappers import FlattenObservationWrapper
+from gymnax.wrappers import FlattenObservationWrapper, LogWrapper
+from gymnax.wrappers.purerl import GymnaxWrapper
 
 from jaxdqn import Env, InputError, Trainer
 from jaxdqn.envs.suites.gymnax import discrete_ids
@@ -60,6 +62,52 @@ def test_a_gymnax_wrapper_is_not_bypassed():
     env, params = gymnax.make("Catch-bsuite")
     wrapped = Env(id=(FlattenObservationWrapper(env), params), num_envs=2).resolve().build()
     assert rollout(wrapped, jnp.zeros((3, 2), int)).final_obs.shape == (3, 2, 50)
+
+
+class Flags(toys.Cue):
+    binary_observations = True
+
+    @staticmethod
+    def look(time, cue):
+        return toys.Cue.look(time, cue).astype(jnp.float32)
+
+
+class Doubling(GymnaxWrapper):
+    def step(self, key, state, action, params):
+        obs, state, reward, *rest = self._env.step(key, state, action, params)
+        return obs, state, 2 * reward, *rest
+
+
+class Dropping(GymnaxWrapper):
+    """Shows -1 in place of the observation that follows action 1."""
+
+    def step(self, key, state, action, params):
+        obs, *rest = self._env.step(key, state, action, params)
+        return jnp.where(action == 1, -1, obs), *rest
+
+
+class Inverting(GymnaxWrapper):
+    binary_observations = True
+
+    def step(self, key, state, action, params):
+        obs, *rest = self._env.step(key, state, action, params)
+        return 1 - obs, *rest
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "dtype"),
+    [
+        ((Doubling, FlattenObservationWrapper, LogWrapper), "bool"),
+        ((Inverting, LogWrapper), "bool"),
+        ((Dropping, LogWrapper), "float32"),
+    ],
+)
+def test_a_wrapper_inherits_binary_observations_only_if_it_passes_them_on(wrappers, dtype):
+    wrapped = functools.reduce(lambda env, wrapper: wrapper(env), wrappers, Flags())
+    env = Env(id=wrapped, num_envs=1).resolve().build()
+    assert env.spec.leaves[0].dtype == dtype
+    if Dropping in wrappers:
+        np.testing.assert_array_equal(rollout(env, jnp.ones((1, 1), int)).obs, [[[-1, -1, -1]]])
 
 
 class OldStyle(toys.Counter):

@@ -24,7 +24,7 @@ with plotting.deferred():
     from gymnax.environments.environment import Environment
 
     from jaxdqn.envs.runner import Runner
-    from jaxdqn.envs.suites import gymnax_wrappers
+    from jaxdqn.envs.suites import gymnax_binary, gymnax_wrappers
 
 _DOWNLOADS = "MNISTBandit-bsuite"
 _BINARY = ("gymnax.environments.minatar.", "gymnax.environments.bsuite.catch", "gymnax.environments.bsuite.deep_sea")
@@ -153,12 +153,15 @@ def adopt(thing: Any, factory: Any = None) -> Source:
     action = jax.tree.map(lambda x: x[0], game.actions(params).decode(np.zeros(1, np.int32)))
     if not game.is_builtin and in_own_precision(game, _is_old_style)(game.env, params, action):
         check_override_is_used(env, step="step_env")
-        return OnDevice(OldStyle(game.env, params))
-    if _overrides(env, "step") or _overrides(env, "reset"):
+        game = OldStyle(game.env, params)
+    elif _overrides(env, "step") or _overrides(env, "reset"):
         game = SelfResetting(game.env, params)
         gymnax_wrappers.check(game, action)
-        return OnDevice(game, gymnax_wrappers.Wrapped)
-    return OnDevice(game)
+    resets_itself = isinstance(game, SelfResetting)
+    if game.is_binary and gymnax_binary.is_inherited(game.env):
+        methods = gymnax_binary.WITH_RESETS if resets_itself else gymnax_binary.WITHOUT_RESETS
+        game.is_binary = in_own_precision(game, gymnax_binary.is_passed_on)(game.env, params, action, methods)
+    return OnDevice(game, gymnax_wrappers.Wrapped) if resets_itself else OnDevice(game)
 
 
 def builtin_ids() -> list[str]:

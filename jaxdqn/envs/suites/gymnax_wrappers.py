@@ -25,12 +25,12 @@ from jaxdqn.spec.trees import where
 _TRIAL_STEPS = 64
 
 
-def _inner(env: Any) -> Any:
+def inner(env: Any) -> Any:
     return next((x for x in vars(env).values() if hasattr(x, "step_env")), None)
 
 
 def innermost(env: Any) -> Any:
-    return env if isinstance(env, Environment) or _inner(env) is None else innermost(_inner(env))
+    return env if isinstance(env, Environment) or inner(env) is None else innermost(inner(env))
 
 
 def _result(obs: PyTree, state: PyTree, reward: Any, info: Any, terminated: bool) -> tuple[Any, ...]:
