@@ -10,7 +10,7 @@ from flax import struct
 
 import jaxdqn
 from jaxdqn import InputError, RunError, cli
-from jaxdqn.losses import TD
+from jaxdqn.losses import Squared
 from jaxdqn.store.checkpoints import Catalog
 from tests import toys
 from tests.helpers import contents, policy_bits, stop_at, tiny, tiny_arguments
@@ -126,7 +126,7 @@ def test_a_simulator_that_breaks_is_stopped_and_goes_on_once_it_works(monkeypatc
 
 
 def late_nan(nets, batch):
-    loss, priority, metrics = TD()(nets, batch)
+    loss, priority, metrics = Squared()(nets, batch)
     return loss * jnp.where(nets.step >= 2100, jnp.nan, 1), priority, metrics
 
 
