@@ -67,11 +67,11 @@ def score_best(
         if outcome.best_step:
             weights = policy_file.read(kept.path(outcome.best_step), manifest.values(run.number)["agent"]).weights
             bests[run] = _arranged_as(wave.program.weights, weights)
-    for run, episodes in wave.rescored(bests).items():
-        if cause := episodes.describe_fault(wave.loop.spec):
+    for run, played in wave.rescored(bests).items():
+        if cause := played.describe_fault(wave.loop.spec):
             warn(f"The best policy of run {run.number} has no `best_return`: in its evaluation, {cause}.")
         else:
-            outcomes[run].best_return = mean_return(episodes)
+            outcomes[run].best_return = mean_return(played.episodes)
 
 
 def _arranged_as(like: Weights, weights: Weights) -> Weights:

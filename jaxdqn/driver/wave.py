@@ -24,7 +24,7 @@ from jaxdqn.spec import PyTree
 from jaxdqn.store.journal import SINCE, Row
 from jaxdqn.store.manifest import Outcome
 from jaxdqn.training import faults
-from jaxdqn.training.evaluation import UNPLAYED, Episodes
+from jaxdqn.training.evaluation import UNPLAYED, Episodes, Played
 from jaxdqn.training.loop import column, is_per_episode
 from jaxdqn.xla import loops
 
@@ -174,7 +174,7 @@ class Wave:
     def _stop_faulty_runs(self, reading: Reading) -> None:
         spec = self.loop.spec
         for run, slot in self.going.items():
-            code, tick = reading.fault[slot].tolist()
+            code, tick = faults.code_and_tick(reading.fault[slot])
             if code:
                 status: Any = "failed" if faults.is_from_environment(code) else "diverged"
                 self._stop(slot, Fault(run.number, status, tick * spec.num_envs, faults.describe(spec, code)))
@@ -255,14 +255,14 @@ class Wave:
     def _evaluate(self) -> dict[Run, Row]:
         """Evaluates the runs that are going, and stops any whose episodes meet a NaN or an infinity."""
         if self._scores is None and self._executor and self.going:
-            played, measures = self._executor.evaluate(self.iteration)
+            stacked, measures = self._executor.evaluate(self.iteration)
             self._note_good_policies()
             self._scores = {}
             for run, slot in self.going.items():
-                episodes = _of_run(played, slot)
+                played = _of_run(stacked, slot)
                 measured = {name: _short_float(x[slot]) for name, x in measures.items()}
-                self._scores[run] = _scores(episodes, bool(self.loop.rounds.budget)) | measured
-                if cause := episodes.describe_fault(self.loop.spec):
+                self._scores[run] = _scores(played.episodes, bool(self.loop.rounds.budget)) | measured
+                if cause := played.describe_fault(self.loop.spec):
                     self._stop(slot, Fault(run.number, "failed", self.step, f"in an evaluation, {cause}", True))
         return self._scores or {}
 
@@ -270,7 +270,7 @@ class Wave:
         """Maps the runs that are going to their evaluation returns, if the last chunk ended with an evaluation."""
         return {run: self._scores[run]["eval_return"] for run in self.going} if self._scores else {}
 
-    def rescored(self, policies: Mapping[Run, Weights]) -> dict[Run, Episodes]:
+    def rescored(self, policies: Mapping[Run, Weights]) -> dict[Run, Played]:
         """Plays earlier `policies` of some of this process's runs on fresh episodes."""
         if not (policies and self._executor):
             return {}

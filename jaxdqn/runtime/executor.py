@@ -17,7 +17,7 @@ from jaxdqn.networks.qfunction import Weights
 from jaxdqn.runtime.compiled import Compiled
 from jaxdqn.runtime.program import Arrays, Evaluated, Reading, RunState, Span, span_table
 from jaxdqn.spec import PyTree
-from jaxdqn.training.evaluation import Episodes
+from jaxdqn.training.evaluation import Played
 
 
 @dataclasses.dataclass
@@ -99,15 +99,15 @@ class Executor:
             self._map_stacks(lambda stack: evaluate(stack.hyper, stack.carry.state, np.int32(iteration)), self._going)
         )
 
-    def rescore(self, policies: Mapping[int, Weights]) -> Episodes:
+    def rescore(self, policies: Mapping[int, Weights]) -> Played:
         """Evaluates `policies`, by slot, on fresh episodes. The results in the other slots mean nothing."""
         filler = next(iter(policies.values()))
         padded = [policies.get(slot, filler) for slot in range(self._count)]
         program, evaluate = self.compiled.program, self.compiled["evaluate"]
 
-        def work(stack: _Stack) -> Episodes:
+        def work(stack: _Stack) -> Played:
             state = program.state_for_rescoring(stack.carry, self.compiled.place(padded[stack.runs]))
-            return evaluate(stack.hyper, state, np.int32(program.loop.iterations)).episodes
+            return evaluate(stack.hyper, state, np.int32(program.loop.iterations)).played
 
         return self._to_host(self._map_stacks(work, policies))
 

@@ -23,7 +23,7 @@ from jaxdqn.request.experiment import Experiment
 from jaxdqn.runtime.tally import COLLECTS, LEARNS, Tally
 from jaxdqn.settings import to_table
 from jaxdqn.spec import Metrics, PyTree
-from jaxdqn.training.evaluation import Episodes
+from jaxdqn.training.evaluation import Played
 from jaxdqn.training.loop import Loop, TrainState, column
 from jaxdqn.training.trainer import TrainersLoop
 from jaxdqn.xla import loops
@@ -75,11 +75,11 @@ class Reading(NamedTuple):
     sums: Any  # [S, tallied]
     gauges: Any  # [S, gauges]
     finite: Any  # [] whether the weights are finite at the end of the chunk
-    fault: Any  # [2] the code and the tick of the run's first NaN or infinity, or zeros
+    fault: Any  # [2] the run's first NaN or infinity, for `faults.code_and_tick`
 
 
 class Evaluated(NamedTuple):
-    episodes: Episodes
+    played: Played
     measures: Metrics
 
 
@@ -266,7 +266,7 @@ class Program:
     def _measures(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Metrics:
         return self._bind(hyper).measure(self.typed(state), iteration)
 
-    def _play(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Episodes:
+    def _play(self, hyper: Arrays, state: Arrays, iteration: jax.Array) -> Played:
         return self._bind(hyper).evaluate(self.typed(state), iteration)
 
     def probe(self, settings: Experiment, weights: Weights, observations: Arrays) -> jax.Array:

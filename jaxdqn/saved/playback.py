@@ -32,7 +32,7 @@ from jaxdqn.store import policies
 from jaxdqn.store.manifest import Manifest
 from jaxdqn.store.policies import At
 from jaxdqn.training import faults
-from jaxdqn.training.evaluation import FINAL_EPISODES, Episodes, Evaluation, evaluate
+from jaxdqn.training.evaluation import FINAL_EPISODES, Evaluation, Played, play_episodes
 
 SLOWEST_GIF, FASTEST_GIF = 0.1, 50  # frames a second. Browsers slow down a faster GIF
 
@@ -61,10 +61,10 @@ def _check(epsilon: float, overrides: Overrides, *eval_keys: str) -> None:
             raise InputError(f"cannot be changed here. Only {', '.join(['env.*', *eval_keys])} can.", key)
 
 
-def _play_episodes(
+def _play_in(
     env: Env, q_function: QFunction, settings: Evaluation, epsilon: float, weights: Weights, key: jax.Array
-) -> Episodes:
-    return evaluate(env.build(settings.episodes), q_function, weights, key, settings.max_steps, epsilon)
+) -> Played:
+    return play_episodes(env.build(settings.episodes), q_function, weights, key, settings.max_steps, epsilon)
 
 
 @one_call()
@@ -112,7 +112,7 @@ def score(
         with under("eval"):
             settings = Evaluation().update(manifest.settings[point].values["eval"] | changes)
         spec = env.build(1).spec
-        player = jax.jit(functools.partial(_play_episodes, env, policy.q_function, settings, epsilon))
+        player = jax.jit(functools.partial(_play_in, env, policy.q_function, settings, epsilon))
         for run in point_runs:
             stored = manifest.runs[run]
             weights = policies.load(path, manifest, run, at).weights
@@ -120,13 +120,13 @@ def score(
             cause = played.describe_fault(spec) if weights.are_finite() else "its weights are not finite"
             if cause:
                 warnings.warn(f"run {run} of {path} has no score: {cause}.", stacklevel=3)
-            returns = played.returns * (np.nan if cause else 1)
+            returns = played.episodes.returns * (np.nan if cause else 1)
             rows[run] = manifest.identity(run) | {
                 "status": stored.status,
                 "eval_return": returns.mean(),
                 "std": returns.std(),
-                "eval_length": played.lengths.mean(),
-                "eval_cut": played.cut.sum(),
+                "eval_length": played.episodes.lengths.mean(),
+                "eval_cut": played.episodes.cut.sum(),
             }
     return pd.DataFrame(rows[run] for run in runs)
 

@@ -24,16 +24,21 @@ UNPLAYED = -1
 
 
 class Episodes(NamedTuple):
-    returns: jax.Array  # [episodes], NaN where there is a fault
+    returns: jax.Array  # [episodes], NaN where the environment gave a NaN or an infinity
     lengths: jax.Array  # [episodes], or UNPLAYED where an automatic evaluation ran out of steps before it
     cut: jax.Array  # [episodes] true where `max_steps` ended the episode
-    fault: Any = None  # [episodes] the code of the NaN or infinity that ended the episode, or 0. See `faults`
+
+
+class Played(NamedTuple):
+    episodes: Episodes
+    fault: jax.Array  # [episodes] the code of the NaN or infinity that ended each episode, or 0. See `faults`
 
     def describe_fault(self, spec: Spec) -> str | None:
         """Names a NaN or an infinity that the episodes met, if there was one. It is called outside the trace."""
-        if self.fault is not None and self.fault.any():
+        if self.fault.any():
             return faults.describe(spec, int(self.fault.max()))
-        return None if np.isfinite(self.returns[self.lengths != UNPLAYED]).all() else "a return is not finite"
+        returns = self.episodes.returns[self.episodes.lengths != UNPLAYED]
+        return None if np.isfinite(returns).all() else "a return is not finite"
 
 
 class EpisodeBudget(NamedTuple):
@@ -47,25 +52,25 @@ class EpisodeBudget(NamedTuple):
         """The number of episodes that a final evaluation can afford, even if each lasts to its time limit."""
         return self.size if self.budget is None else self.size * FINAL_EPISODES // INTERIM_EPISODES
 
-    def play(self, one_round: Callable[[jax.Array], Episodes], key: jax.Array, is_final: Any) -> Episodes:
+    def play(self, one_round: Callable[[jax.Array], Played], key: jax.Array, is_final: Any) -> Played:
         if self.budget is None:
             return one_round(key)
         wanted = jnp.where(is_final, FINAL_EPISODES, INTERIM_EPISODES)
         budget, most_rounds = self.budget * wanted / FINAL_EPISODES, wanted // self.size
 
-        def goes_on(so_far: tuple[jax.Array, Episodes]) -> jax.Array:
-            count, episodes = so_far
-            spent = self.size * jnp.maximum(episodes.lengths, 0).max(axis=1).sum(dtype=jnp.float32)
+        def goes_on(so_far: tuple[jax.Array, Played]) -> jax.Array:
+            count, played = so_far
+            spent = self.size * jnp.maximum(played.episodes.lengths, 0).max(axis=1).sum(dtype=jnp.float32)
             return (count < most_rounds) & (spent * (count + 1) <= budget * count)  # one more average round fits
 
-        def another(so_far: tuple[jax.Array, Episodes]) -> tuple[jax.Array, Episodes]:
-            count, episodes = so_far
+        def another(so_far: tuple[jax.Array, Played]) -> tuple[jax.Array, Played]:
+            count, earlier = so_far
             played = one_round(jax.random.fold_in(key, count))
-            return count + 1, jax.tree.map(lambda table, row: table.at[count].set(row), episodes, played)
+            return count + 1, jax.tree.map(lambda table, row: table.at[count].set(row), earlier, played)
 
         shape = FINAL_EPISODES // self.size, self.size
         zeros = jnp.zeros(shape, jnp.int32)
-        empty = Episodes(zeros.astype(jnp.float32), zeros + UNPLAYED, zeros.astype(bool), zeros)
+        empty = Played(Episodes(zeros.astype(jnp.float32), zeros + UNPLAYED, zeros.astype(bool)), fault=zeros)
         return merge_leading(jax.lax.while_loop(goes_on, another, (jnp.int32(0), empty))[1])
 
 
@@ -102,16 +107,17 @@ class _Playing(NamedTuple):
     obs: PyTree
     carry: PyTree
     episodes: Episodes  # the totals so far, with `cut` true for episodes that are still running
+    fault: jax.Array
 
 
-def evaluate(
+def play_episodes(
     env: VectorEnv,
     q_function: QFunction,
     weights: Weights,
     key: jax.Array,
     max_steps: int,
     epsilon: float = 0.0,
-) -> Episodes:
+) -> Played:
     """Plays exactly one episode in each environment, so that short episodes count no more than long ones.
 
     Environments on the host stop as soon as the last episode ends.
@@ -122,13 +128,13 @@ def evaluate(
         carry, values = q_function.step(weights, now.carry, now.obs)
         action = epsilon_greedy(act_key, values, epsilon) if epsilon else values.greedy()
         state, result = env.step(env_key, now.state, action.astype(jnp.int32))
-        returns, lengths, running, fault = now.episodes
+        returns, lengths, running = now.episodes
         counts = running & (now.time < max_steps)
-        fault = jnp.where(counts, faults.in_episodes(env.spec, result), fault)
+        fault = jnp.where(counts, faults.in_episodes(env.spec, result), now.fault)
         running &= ~(counts & result.done) & (fault == 0)
-        episodes = Episodes(returns + jnp.where(counts, result.reward, 0), lengths + counts, running, fault)
+        episodes = Episodes(returns + jnp.where(counts, result.reward, 0), lengths + counts, running)
         carry = q_function.after(carry, action, result.reward, result.done)
-        return _Playing(now.time + 1, state, result.obs, carry, episodes)
+        return _Playing(now.time + 1, state, result.obs, carry, episodes, fault)
 
     def goes_on(now: _Playing) -> jax.Array:
         return (now.time < max_steps) & now.episodes.cut.any()
@@ -139,8 +145,16 @@ def evaluate(
     zeros = jnp.zeros(env.spec.num_envs, jnp.float32)
     state, obs = env.reset(reset_key)
     fault = faults.in_reset(env.spec, obs)
-    unplayed = Episodes(zeros, zeros.astype(jnp.int32), fault == 0, fault)
-    start = _Playing(jnp.int32(0), state, obs, q_function.start(len(zeros)), unplayed)
+    unplayed = Episodes(zeros, zeros.astype(jnp.int32), fault == 0)
+    start = _Playing(jnp.int32(0), state, obs, q_function.start(len(zeros)), unplayed, fault)
     end = jax.lax.while_loop(goes_on, lambda now: jax.lax.fori_loop(0, block, step, now), start)
     env.close(end.state)
-    return end.episodes._replace(returns=jnp.where(end.episodes.fault > 0, jnp.nan, end.episodes.returns))
+    returns = jnp.where(end.fault > 0, jnp.nan, end.episodes.returns)
+    return Played(end.episodes._replace(returns=returns), end.fault)
+
+
+def evaluate(
+    env: VectorEnv, q_function: QFunction, weights: Weights, key: jax.Array, max_steps: int, epsilon: float = 0.0
+) -> Episodes:
+    """The episodes of `play_episodes`, for a caller that has no fault to name."""
+    return play_episodes(env, q_function, weights, key, max_steps, epsilon).episodes

@@ -92,9 +92,16 @@ def none_yet() -> jax.Array:
 
 
 def first(so_far: jax.Array, code: jax.Array, tick: jax.Array | int) -> jax.Array:
-    """The code and the tick [2] of a run's first fault, given those `so_far` [2] and the `code` [] at `tick`."""
-    is_first = (so_far[0] == 0) & (code > 0)
-    return jnp.where(is_first, jnp.where(jnp.arange(2) == 0, code, tick), so_far).astype(jnp.int32)
+    """A run's first fault [2], given the one `so_far` and the `code` [] at `tick`. `code_and_tick` reads it.
+
+    The tick is stored plus 1, so that each entry shows by itself whether it is set. XLA then updates them in place.
+    """
+    entries = jnp.where(jnp.arange(2) == 0, code, tick + 1)
+    return jnp.where((so_far == 0) & (code > 0), entries, so_far).astype(jnp.int32)
+
+
+def code_and_tick(fault: np.ndarray) -> tuple[int, int]:
+    return int(fault[0]), int(fault[1]) - 1
 
 
 def is_from_environment(code: int) -> bool:

@@ -15,7 +15,7 @@ from jaxdqn.objects.naming import lookup
 from jaxdqn.policy import Policy
 from jaxdqn.spec import Metrics, PyTree, Transition
 from jaxdqn.training import faults
-from jaxdqn.training.evaluation import EpisodeBudget, Episodes, evaluate
+from jaxdqn.training.evaluation import EpisodeBudget, Played, play_episodes
 from jaxdqn.training.settings import TrainerSettings
 from jaxdqn.xla import loops
 from jaxdqn.xla.precision import in_32_bits, narrowed
@@ -31,7 +31,7 @@ class TrainState(NamedTuple):
     obs: PyTree  # [N, ...]
     episode_return: jax.Array  # [N] the running episode's return so far
     episode_length: jax.Array  # [N] the running episode's steps so far
-    fault: jax.Array  # [2] the code and the tick of the first NaN or infinity, or zeros. See `faults`
+    fault: jax.Array  # [2] the first NaN or infinity, from `faults.first`, or zeros
 
 
 _ENDED = "#ended/"
@@ -147,13 +147,14 @@ class Loop:
     def rounds(self) -> EpisodeBudget:
         return self.trainer.eval.rounds(self.trainer.env, int(self.trainer.horizon))
 
-    def evaluate(self, state: TrainState, iteration: jax.Array) -> Episodes:
+    def evaluate(self, state: TrainState, iteration: jax.Array) -> Played:
         """The evaluation that follows `iteration` iterations."""
         return self.play(state, _key(state.seed, _EVAL, iteration), is_final=iteration == self.iterations)
 
-    def play(self, state: TrainState, key: jax.Array, is_final: Any = True) -> Episodes:
+    def play(self, state: TrainState, key: jax.Array, is_final: Any = True) -> Played:
         env, q_function = self.trainer.env.build(self.rounds.size), self.agent.q_function(self.spec)
-        play = functools.partial(evaluate, env, q_function, self.policy(state), max_steps=self.trainer.eval.max_steps)
+        weights, max_steps = self.policy(state), self.trainer.eval.max_steps
+        play = functools.partial(play_episodes, env, q_function, weights, max_steps=max_steps)
         return self.rounds.play(play, key, is_final)
 
     @in_32_bits

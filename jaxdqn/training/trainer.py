@@ -15,7 +15,7 @@ from jaxdqn.objects.naming import is_reference
 from jaxdqn.settings import resolve_fields
 from jaxdqn.settings.width import at_tuned_width, unless_written
 from jaxdqn.spec import Metrics, PyTree
-from jaxdqn.training.evaluation import Episodes
+from jaxdqn.training.evaluation import Episodes, Played
 from jaxdqn.training.loop import Loop, Phase, TrainState, column, is_per_episode
 from jaxdqn.training.settings import TrainerSettings
 
@@ -102,7 +102,8 @@ class Trainer(TrainerSettings):
         """The `returns` and `lengths` of `eval.episodes` greedy episodes: by default 100, or fewer if they are long."""
         with self._with_same_env():
             loop = self._loop()
-            return Loop(loop.trainer.update({"eval.episodes": loop.rounds.fitting_episodes})).play(state, key)
+            sized = Loop(loop.trainer.update({"eval.episodes": loop.rounds.fitting_episodes}))
+            return sized.play(state, key).episodes
 
 
 def _arranged_as(like: PyTree, tree: PyTree) -> PyTree:
@@ -150,8 +151,10 @@ class TrainersLoop(Loop):
             metrics[name] = jnp.where(ended > 0, metrics.pop(column(name)) * ended, 0)
         return state, {name: jnp.mean(value, dtype=jnp.float32) for name, value in metrics.items()}
 
-    def play(self, state: TrainState, key: jax.Array, is_final: Any = True) -> Episodes:
-        return self.trainer.evaluate(state, key) if self._overrides("evaluate") else super().play(state, key, is_final)
+    def play(self, state: TrainState, key: jax.Array, is_final: Any = True) -> Played:
+        if self._overrides("evaluate"):
+            return Played(self.trainer.evaluate(state, key), fault=jnp.int32(0))
+        return super().play(state, key, is_final)
 
     @property
     def has_users_evaluation(self) -> bool:

@@ -71,4 +71,5 @@ def test_only_the_first_fault_of_the_updates_is_kept():
     fault = faults.none_yet()
     for tick, (loss, norm) in enumerate([(1, 1), (1, NAN), (INF, NAN)], 1):
         fault = faults.first(fault, faults.in_updates({"loss": jnp.float32(loss), "grad_norm": norm}), tick)
-    assert (faults.describe(SPEC, int(fault[0])), fault[1]) == ("the norm of the gradient is NaN", 2)
+    code, tick = faults.code_and_tick(fault)
+    assert (faults.describe(SPEC, code), tick) == ("the norm of the gradient is NaN", 2)
