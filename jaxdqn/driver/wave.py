@@ -179,7 +179,8 @@ class Wave:
                 status: Any = "failed" if faults.is_from_environment(code) else "diverged"
                 self._stop(slot, Fault(run.number, status, tick * spec.num_envs, faults.describe(spec, code)))
             elif not reading.finite[slot]:
-                self._stop(slot, Fault(run.number, "diverged", self.step, "the weights are not finite"))
+                cause = "a weight or a running statistic has become NaN or infinite by this step"
+                self._stop(slot, Fault(run.number, "diverged", self.step, cause))
 
     def _note_good_policies(self) -> None:
         stale = {

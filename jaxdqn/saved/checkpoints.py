@@ -45,14 +45,14 @@ def find_checkpoint(directory: Path, manifest: Manifest, run: int, at: At) -> Ch
             if catalog.is_sound(checkpoint):
                 step, end = checkpoint.iteration * size, manifest.runs[run].step or 0
                 if at == "last" and checkpoint is saved[-1] and step < end:
-                    message = (
-                        f"run {run} reached step {end}, but its last checkpoint is from step {step}. {_NO_FINAL_HINT}"
-                    )
+                    why = "A NaN or an infinity stopped it." if manifest.runs[run].fault else _NO_FINAL_HINT
+                    message = f"run {run} reached step {end}, but its last checkpoint is from step {step}. {why}"
                     warnings.warn(message, stacklevel=3)
                 return checkpoint
             warnings.warn(f"{catalog.root / checkpoint.folder} is damaged, and is passed over.", stacklevel=3)
     if at == "last" or not saved:
-        raise InputError(f"run {run} has no sound checkpoint in {directory}. {'' if saved else _NO_FINAL_HINT}".strip())
+        hint = "" if saved or manifest.runs[run].fault else _NO_FINAL_HINT
+        raise InputError(f"run {run} has no sound checkpoint in {directory}. {hint}".strip())
     steps = ", ".join(map(str, sorted({checkpoint.iteration * size for checkpoint in saved})[-20:]))
     raise InputError(f"run {run} has no sound checkpoint from step {at}. The latest are from {steps}.")
 

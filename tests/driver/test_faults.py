@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 
@@ -11,6 +12,7 @@ from flax import struct
 import jaxdqn
 from jaxdqn import InputError, RunError, cli
 from jaxdqn.losses import Squared
+from jaxdqn.runtime import cluster, plan
 from jaxdqn.store.checkpoints import Catalog
 from tests import toys
 from tests.helpers import contents, policy_bits, stop_at, tiny, tiny_arguments
@@ -94,6 +96,20 @@ def test_pqn_names_the_step_within_a_rollout_and_an_evaluation_blames_no_weights
         with pytest.raises(RunError, match="at step 190, the environment's reward is NaN"):
             jaxdqn.play("out", 1, overrides=again)
     assert "run 1 of out has no score: the environment's reward is NaN." in [str(x.message) for x in caught]
+
+
+@pytest.mark.slow
+def test_a_failure_under_vmap_leaves_the_other_runs_to_resume(monkeypatch):
+    monkeypatch.setattr(plan, "capacity", lambda program: plan.Capacity(2, 3))
+    monkeypatch.setattr(cluster, "gather", lambda value: [json.loads(json.dumps(value))])  # as between hosts
+    tiny("sound", BREAKING, sweep={"env.params.bad_reward": [-1, -2, -3, -4]})
+    sweep = {"env.params.bad_reward": [70, -2, -3, -4]}
+    for callbacks in ([stop_at(600)], []):
+        with pytest.raises(RunError, match="Run 0 failed at step 280"):
+            tiny(changes=BREAKING, sweep=sweep, callbacks=callbacks)
+    assert checkpoint_steps(0) == [] and checkpoint_steps(1) == [600, 2000]
+    assert list(jaxdqn.load_result("out").summary.status) == ["failed", "finished", "finished", "finished"]
+    assert policy_bits("out", 1) == policy_bits("sound", 1)
 
 
 class Overflowing(toys.HostCounter):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxdqn import Trainer
-from jaxdqn.training.evaluation import UNPLAYED, EpisodeBudget, Episodes
+from jaxdqn.training.evaluation import UNPLAYED, EpisodeBudget, Episodes, Played
 from jaxdqn.training.loop import Loop
 from tests.helpers import tiny
 
@@ -46,9 +46,10 @@ def test_a_round_of_evaluation_is_small_where_episodes_may_be_long(env, steps, s
 )
 def test_rounds_go_on_while_the_budget_lasts_and_no_episode_is_shortened(length, is_final, count):
     def one_round(key):
-        return Episodes(jax.random.uniform(key, (4,)), jnp.array([1, 1, 1, length]), jnp.zeros(4, bool))
+        episodes = Episodes(jax.random.uniform(key, (4,)), jnp.array([1, 1, 1, length]), jnp.zeros(4, bool))
+        return Played(episodes, fault=jnp.zeros(4, int))
 
-    episodes = EpisodeBudget(4, budget=10_000).play(one_round, jax.random.key(0), is_final)
+    episodes = EpisodeBudget(4, budget=10_000).play(one_round, jax.random.key(0), is_final).episodes
     played = np.asarray(episodes.lengths != UNPLAYED)
     assert len(set(episodes.returns[played].tolist())) == played.sum() == count and episodes.lengths.max() == length
 
