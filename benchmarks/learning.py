@@ -25,6 +25,12 @@ BROAD = {
     "gymnasium:MiniGrid-Empty-5x5-v0": 100_000,
     "Breakout-MinAtar": 1_000_000,
 }
+UNTIDY = {  # steps and seeds
+    "gymnasium:Taxi-v4": (200_000, 4),
+    "gymnasium:CliffWalking-v1": (100_000, 4),
+    "jumanji:Game2048-v1": (300_000, 3),
+    "jumanji:Snake-v1": (1_000_000, 3),
+}
 SMALL_ENCODERS = {
     "impala": {"channels": [16], "blocks": 1},
     "hadamax": {"channels": [16], "kernels": [3], "pools": [2], "strides": [2]},
@@ -65,6 +71,25 @@ def defaults(out: Path) -> pd.DataFrame:
     for env, steps in BROAD.items():
         tables.append(scores("defaults", train(env.rpartition(":")[2], jaxdqn.Trainer(env, steps=steps), 8)))
     return pd.concat(tables)
+
+
+def untidy(out: Path) -> pd.DataFrame:
+    """Only `env.id` and `steps` are set, on tasks with outliers, costly actions, masks or small gaps."""
+    tables = []
+    for where in ("reward", "observation"):
+        env = {"id": "benchmarks.altered:Glitch", "options": {"where": where}}
+        result = train(f"glitch-{where}", jaxdqn.Trainer(env, steps=200_000), 8, overrides={"eval.episodes": 16})
+        tables.append(scores(f"{where} of 1e9", result).assign(env="gymnasium:CartPole-v1"))
+    for env, (steps, seeds) in UNTIDY.items():
+        trainer, limit = jaxdqn.Trainer(env, steps=steps), {"eval.max_steps": 4000}
+        tables.append(scores("defaults", train(env.rpartition(":")[2], trainer, seeds, overrides=limit)))
+    return pd.concat(tables)
+
+
+def thresholds(out: Path) -> pd.DataFrame:
+    """The defaults on many seeds, to count those that pass Gymnasium's thresholds."""
+    sweep = {"env.id": [CLASSIC["cartpole"], CLASSIC["mountaincar"]]}
+    return scores("defaults", train("thresholds", jaxdqn.Trainer(steps=500_000), 32, sweep=sweep))
 
 
 def widths(out: Path) -> pd.DataFrame:
@@ -155,10 +180,9 @@ def craftax(out: Path) -> pd.DataFrame:
     return scores("craftax-classic", train("craftax-classic", "craftax-classic", 3))
 
 
-SUITES = {
-    suite.__name__: suite
-    for suite in (classic, defaults, widths, memory, parts, family, runner, minatar, race, breakout, craftax)
-}
+_ON_DEFAULTS = (defaults, untidy, thresholds, widths)
+_PRESETS = (classic, memory, parts, family, runner, minatar, race, breakout, craftax)
+SUITES = {suite.__name__: suite for suite in (*_ON_DEFAULTS, *_PRESETS)}
 
 
 @click.command()

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from jaxdqn.bootstraps import Backup
 from jaxdqn.errors import bad_value
+from jaxdqn.networks import tails
 from jaxdqn.networks.heads import Categorical, Head, HLGauss, Implicit, Quantile, Scalar
 from jaxdqn.networks.kernels import over_actions
 from jaxdqn.networks.nets import Nets
@@ -122,7 +123,9 @@ class Huber(Pointwise, kind="huber"):
     def compare(
         self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        return self.replace(delta=multiple_of(online.one, self.delta, default=1.0)).of_error(error), jnp.abs(error)
+        one = online.one if online.is_rescaled is not None else online.resolution(pick(online.q, batch.action))
+        delta = multiple_of(jax.lax.stop_gradient(one), self.delta, default=1.0)
+        return self.replace(delta=delta).of_error(error), jnp.abs(error)
 
 
 class _LogitsTD(TD):
@@ -142,8 +145,11 @@ class Histogram(_LogitsTD, kind="histogram"):
     def compare(
         self, online: Prediction, backup: Backup, batch: Batch, error: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        centres, target = online.squashed(online.support), online.squashed(td_target(backup, batch.discount))
+        centres, target = online.on_even_scale(online.support), online.on_even_scale(td_target(backup, batch.discount))
         bins = len(centres)
+        if online.has_tails is not None and online.is_rescaled is None:
+            deviation = (self.sigma**2 + 1 / 12) ** 0.5 * (centres[1] - centres[0]) / online.one
+            target -= online.one * tails.smoothing_bias(target / online.one, deviation)
         place = jnp.clip((target - centres[0]) / (centres[-1] - centres[0]) * (bins - 1) + 0.5, 0, bins)  # in bins
         below = jax.lax.erf((jnp.arange(bins + 1) - place[:, None]) / (2**0.5 * self.sigma))
         probs = jax.lax.stop_gradient(jnp.diff(below) / (below[:, -1:] - below[:, :1]))
@@ -160,7 +166,7 @@ class CrossEntropy(_LogitsTD, kind="cross_entropy"):
     ) -> tuple[jax.Array, jax.Array]:
         probs = jnp.sum(backup.policy[:, :, None] * jax.nn.softmax(backup.values.logits), axis=1)
         support = jax.lax.stop_gradient(online.support)
-        onto = project if online.is_rescaled is None else _project_unevenly
+        onto = project if online.is_rescaled is None and online.has_tails is None else _project_unevenly
         target = onto(backup.reward[:, None] + batch.discount[:, None] * support, probs, support)
         loss = -jnp.sum(target * jax.nn.log_softmax(pick(online.logits, batch.action)), axis=-1)
         return loss, jnp.maximum(loss - jax.scipy.special.entr(target).sum(-1), 0)

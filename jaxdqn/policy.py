@@ -19,7 +19,7 @@ from jaxdqn.networks.recurrent import NO_ACTION, Carry, Recurrent
 from jaxdqn.spec import Leaf, PyTree
 from jaxdqn.spec.trees import paths_of
 
-_UNBATCHED = ("support", "unit", "is_rescaled")  # the fields of a `Prediction` that have no batch axis
+_UNBATCHED = ("support", "unit", "is_rescaled", "has_tails")  # a `Prediction`'s fields with no batch axis
 
 
 def _find(observations: Any, path: Sequence[Any]) -> Any:

@@ -10,11 +10,14 @@ from jaxdqn.admission.mismatch import Mismatch
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.identity import fingerprint
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.request.experiment import Experiment
 from jaxdqn.request.request import Run
 from jaxdqn.runtime.program import Program
 from jaxdqn.store import policies
 from jaxdqn.store.manifest import NAME, Manifest, read_manifest
 from jaxdqn.store.policy_file import SavedPolicy
+
+_SCALES = ("obs_scale", "value_scale")
 
 
 @functools.lru_cache(maxsize=1)
@@ -25,14 +28,31 @@ def _read(directory: Path, version: Any) -> tuple[Manifest, dict[int, list[int]]
     return manifest, by_seed
 
 
+def _manifest_in(directory: Path) -> tuple[Manifest, dict[int, list[int]]]:
+    status = (directory / NAME).stat() if (directory / NAME).is_file() else None
+    return _read(directory, status and (status.st_ino, status.st_mtime_ns))
+
+
+def inherited_scales(asked: Experiment) -> dict[str, Any]:
+    """The origin's settings of how numbers are scaled, where they differ. Its weights are of no use under others."""
+    origin = asked.start_from
+    if not origin.dir or not (Path(origin.dir).expanduser() / NAME).is_file():
+        return {}
+    with under("start_from"):
+        manifest, _ = _manifest_in(Path(origin.dir).expanduser().resolve())
+    if (origin.run or 0) >= len(manifest.runs):
+        return {}
+    agent = manifest.values(origin.run or 0)["agent"]
+    return {f"agent.{name}": agent[name] for name in _SCALES if agent[name] != getattr(asked.agent, name)}
+
+
 def origin_of(run: Run) -> SavedPolicy:
     """Loads the policy that `start_from` names for this run."""
     origin = run.settings.start_from
     assert origin.dir is not None
     directory = Path(origin.dir).expanduser().resolve()
-    status = (directory / NAME).stat() if (directory / NAME).is_file() else None
     with under("start_from"):
-        manifest, by_seed = _read(directory, status and (status.st_ino, status.st_mtime_ns))
+        manifest, by_seed = _manifest_in(directory)
         if origin.run is not None:
             return policies.load(directory, manifest, origin.run)
         matches = [0] if len(manifest.runs) == 1 else by_seed.get(run.seed, [])
@@ -46,16 +66,19 @@ def _check_fit(saved: SavedPolicy, run: Run, program: Program) -> None:
         return bad_value("start_from.dir", run.settings.start_from.dir, reason)
 
     def shapes(weights: Weights) -> Any:
-        return jax.tree.map(lambda x: x.shape, weights._replace(extent=None))
+        return jax.tree.map(lambda x: x.shape, weights._replace(extent=None, tails=None))
 
     if shapes(saved.weights) != shapes(program.weights):
-        raise refuse("has weights of other shapes. Use the same network, core, head, normalize_obs and observations.")
+        same = "network, core, head, normalize_obs, obs_scale and observations"
+        raise refuse(f"has weights of other shapes. Use the same {same}.")
     if difference := program.loop.spec.difference(saved.spec):
         raise refuse(f"was trained on {difference}.")
     model = run.settings.agent
     if changed := model.differences(saved.agent):
         lines = "".join(f"\n  agent.{key}: {old!r} there, {new!r} now" for key, (old, new) in changed.items())
         raise refuse(f"has weights that would stand for other values:{lines}\nSet these as they were.")
+    if (saved.weights.tails is None) != (program.weights.tails is None):
+        raise refuse("was trained with another agent.value_scale. Leave that unset.")
     probe = None if model.differences(saved.agent, only_in_accuracy=True) else saved.probe
     if probe and not probe.agrees_with(program.probe(run.settings, saved.weights, probe.observations)):
         raise refuse("was trained with a network or head whose code differs from this run's.")

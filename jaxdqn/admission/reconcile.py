@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxdqn.admission.mismatch import Mismatch
 from jaxdqn.admission.older_defaults import given_keys, kept_by_all, note_upgrade, resolved_with
+from jaxdqn.admission.origins import inherited_scales
 from jaxdqn.errors import InputError, bad_value
 from jaxdqn.identity import fingerprint
 from jaxdqn.identity.tables import digest, result_settings
@@ -130,6 +131,7 @@ def _resolve(base: Experiment, request: Request, manifest: Manifest, ignore: lis
     by_point, shared = _kept_by_point(request, manifest), kept_by_all(manifest.settings)
     for point in request.points:
         asked, kept = base.update(point), by_point.get(digest(point_table(point)), shared) if by_point else {}
+        kept = kept | inherited_scales(asked)
         resolved = resolved_with(asked, kept)
         stored = _describe(relative | point_table(point), to_table(resolved), request.keys)
         stored.identity, stored.given, stored.kept = digest(stored.values, ignore), sorted(given_keys(asked)), kept

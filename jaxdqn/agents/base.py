@@ -18,7 +18,7 @@ from jaxdqn.agents.optimizers import clipped
 from jaxdqn.agents.plasticity import with_dormant_share
 from jaxdqn.agents.settings import AgentSettings
 from jaxdqn.agents.state import PARTS, AgentState
-from jaxdqn.agents.unit import unit_free
+from jaxdqn.agents.unit import gradient_limit, unit_free, unit_free_priority
 from jaxdqn.errors import InputError
 from jaxdqn.networks import inputs, units
 from jaxdqn.networks.predictions import Prediction
@@ -41,7 +41,8 @@ class Agent(AgentSettings):
         """The agent's initial state, starting from `weights` if they are given."""
         q_function = self.q_function(spec)
         if weights is None:
-            weights = q_function.init(key)._replace(stats=inputs.init_stats(spec) if self.normalize_obs else {})
+            stats = inputs.init_stats(spec, self.obs_scale) if self.normalize_obs else {}
+            weights = self.with_tails(q_function.init(key)._replace(stats=stats))
         state = AgentState(weights, optimizer=None, target=None, memory=None, carry=q_function.start(spec.num_envs))
         states, params = Parts(self, spec, state, jnp.int32(0)).init(key)
         if params:
@@ -59,7 +60,7 @@ class Agent(AgentSettings):
         self, spec: Spec, state: AgentState, obs: PyTree, key: jax.Array, tick: jax.Array
     ) -> tuple[AgentState, jax.Array, Prediction]:
         """Like `act`, but also returns the Q-values [N, A] that the actions were drawn from."""
-        online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs))
+        online = state.online._replace(stats=inputs.update_stats(spec, state.online.stats, obs, tick))
         state = state._replace(online=online)
         state, q_function = Parts(self, spec, state, tick).before_act(key, self.q_function(spec))
         carry, values = q_function.step(online, state.carry, obs, "act", noise_key_of(key))
@@ -76,6 +77,10 @@ class Agent(AgentSettings):
         """Updates the carry and the parts with N transitions. A subclass calls this, then stores `shaped(step)`."""
         carry = self.q_function(spec).after(state.carry, step.action, step.reward, step.done)
         return Parts(self, spec, state._replace(carry=carry), tick).observe(step)
+
+    def stores_what_it_observes(self) -> bool:
+        """Whether the agent's memory is known to hold only the transitions that the parts have observed."""
+        return False
 
     def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
         """Ends every running episode, because the environments are about to be reset."""
@@ -113,7 +118,9 @@ class Agent(AgentSettings):
         """
         q_function, before = self.q_function(spec), unpack(state.online)
         target = before if state.target is None else state.target_weights
-        lesson = Parts(self, spec, state._replace(online=before), tick).lesson(lesson)
+        parts = Parts(self, spec, state._replace(online=before), tick)
+        lesson = parts.lesson(lesson)
+        state = state._replace(parts=parts.before_update(lesson).parts)
 
         def objective(packed: Weights) -> tuple[jax.Array, tuple[jax.Array, Metrics]]:
             online = unpack(packed)
@@ -131,7 +138,7 @@ class Agent(AgentSettings):
             state_after = state_after._replace(online=state_after.online._replace(state=updated))
         if self.dormant_below is not None:
             metrics = with_dormant_share(metrics, q_function.activations(before, lesson.batch.obs), self.dormant_below)
-        return state_after, unit_free(jnp.abs(priority), self.head.priority_degree, self.reward_scale, before), metrics
+        return state_after, unit_free_priority(priority, self.head.priority_degree, self.reward_scale, before), metrics
 
     def descend(
         self, spec: Spec, state: AgentState, tick: jax.Array, objective: Objective
@@ -144,7 +151,7 @@ class Agent(AgentSettings):
             return unit_free(loss, self.head.loss_degree, self.reward_scale, online), (loss, *passed)
 
         grads, (loss, extra, metrics) = jax.grad(unit_free_loss, has_aux=True)(params)
-        grads, norm = clipped(grads, self.max_grad_norm)
+        grads, norm = clipped(grads, gradient_limit(self.max_grad_norm, self.head.loss_degree, online))
         changes, optimizer = self.built_optimizer.update(grads, state.optimizer, params, self.gauges(spec, tick)["lr"])
         state = state._replace(online=online._replace(params=optax.apply_updates(params, changes)), optimizer=optimizer)
         return state, extra, averaged(metrics, units.fixed_scale(self.reward_scale)) | {"loss": loss, "grad_norm": norm}

@@ -8,10 +8,20 @@ from jaxdqn.agents.dqn_settings import DQNSettings
 from jaxdqn.agents.hooks import Parts
 from jaxdqn.agents.lessons import Lesson
 from jaxdqn.agents.state import AgentState
+from jaxdqn.networks.predictions import pick
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.replay import Uniform
+from jaxdqn.replay.ring import Cuts
 from jaxdqn.spec import Batch, Metrics, PyTree, Spec, Transition
 from jaxdqn.xla import loops
+
+COSTLY = 0.05
+"""An n-step return stops before an action that was valued this many units below the best when it was taken."""
+
+
+def _has_large_penalties(weights: Weights) -> jax.Array:
+    """Whether penalties recur that are far beyond the usual returns."""
+    return jnp.zeros((), bool) if weights.tails is None else weights.tails.are_far[0]
 
 
 class DQN(DQNSettings, Agent, kind="dqn"):
@@ -25,6 +35,8 @@ class DQN(DQNSettings, Agent, kind="dqn"):
         )
         if self.has_core:
             memory = memory._replace(carries=self.sequences.init(self.replay.length(spec), state.carry))
+        if self.greedy_returns:
+            memory = memory._replace(cuts=Cuts(jnp.zeros(spec.num_envs, bool), jnp.zeros((), bool)))
         return state._replace(target=target.params, target_state=target.state, memory=memory)
 
     def act(
@@ -33,11 +45,21 @@ class DQN(DQNSettings, Agent, kind="dqn"):
         if self.has_core:
             carries = self.sequences.keep(state.memory.carries, state.carry, tick)
             state = state._replace(memory=state.memory._replace(carries=carries))
-        return super().act(spec, state, obs, key, tick)
+        if not self.greedy_returns:
+            return super().act(spec, state, obs, key, tick)
+        state, action, values = self.explore(spec, state, obs, key, tick)
+        is_untrained = tick < self.warmup_iterations(spec) * self.rollout_steps
+        is_costly = values.best() - pick(values.q, action) > COSTLY * values.one
+        # Replay keeps actions that were greedy once. If a few of those cost dearly, they swamp every return with them.
+        cuts = Cuts(explored=is_costly | is_untrained, everywhere=_has_large_penalties(state.online))
+        return state._replace(memory=state.memory._replace(cuts=cuts)), action
 
     def observe(self, spec: Spec, state: AgentState, step: Transition, tick: jax.Array) -> AgentState:
         state = super().observe(spec, state, step, tick)
         return state._replace(memory=self.replay.add(spec, state.memory, self.shaped(step), tick))
+
+    def stores_what_it_observes(self) -> bool:
+        return type(self).init is DQN.init and type(self).observe is DQN.observe
 
     def cut(self, spec: Spec, state: AgentState, tick: jax.Array) -> AgentState:
         return super().cut(spec, state, tick)._replace(memory=self.replay.cut(spec, state.memory, tick))
@@ -65,7 +87,7 @@ class DQN(DQNSettings, Agent, kind="dqn"):
             batch, history = self.sequences.sample(spec, self.replay, *wanted)
         else:
             batch, history = self.replay.sample(spec, *wanted), None
-        lesson = Lesson(batch, noise_key, self.bootstrap, self.gauges(spec, tick), history)
+        lesson = Lesson(batch, noise_key, self.bootstrap, self.gauges(spec, tick), history, stored_reward=batch.reward)
         return Parts(self, spec, state, tick).lesson(lesson)
 
     def _update(

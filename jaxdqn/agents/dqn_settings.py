@@ -37,15 +37,18 @@ class _Defaults(NamedTuple):
     most_updates: int  # the cap on updates per iteration
     wide_memory: int  # the steps of each environment that a wide run's replay holds
     wide_updates: float = 1  # a wide run's updates, as a multiple of the narrow run's
+    advantage_scale: float = 1.0
 
 
 def _defaults_for(spec: Spec) -> _Defaults:
     if spec.image_side >= SCREEN_SIDE:
         return _Defaults(lr=5e-4, n_step=5, enough_updates=1, most_updates=1, wide_memory=128)
     if spec.image_side < GRID_SIDE:
-        return _Defaults(lr=3e-3, n_step=3, enough_updates=90_000, most_updates=4, wide_memory=512)
+        vectors = _Defaults(lr=3e-3, n_step=3, enough_updates=90_000, most_updates=4, wide_memory=512)
+        is_tabular = all(leaf.categories for leaf in spec.leaves)
+        return vectors if is_tabular else vectors._replace(advantage_scale=0.5)
     if spec.has_one_hot_grid:
-        return _Defaults(lr=1e-3, n_step=3, enough_updates=60_000, most_updates=2, wide_memory=512)
+        return _Defaults(lr=1e-3, n_step=3, enough_updates=60_000, most_updates=2, wide_memory=512, advantage_scale=0.1)
     return _Defaults(lr=2e-3, n_step=5, enough_updates=60_000, most_updates=2, wide_memory=128, wide_updates=1.6)
 
 
@@ -59,6 +62,8 @@ class DQNSettings(AgentSettings):
     """Transitions in each gradient update. With a core it counts sequences."""
     n_step: OrAuto[Annotated[int, Field(ge=1, le=10_000)]] = AUTOMATIC
     """The rewards summed before bootstrapping."""
+    greedy_returns: OrAuto[bool] = AUTOMATIC
+    """[Stop an n-step return](agents.md#n-step-returns) before an exploratory action. On unless `n_step` is set."""
     replay: Replay = Uniform()
     """Where transitions are kept, and how they are drawn."""
     bootstrap: Bootstrap = Max()
@@ -80,6 +85,7 @@ class DQNSettings(AgentSettings):
             super().defaults(spec, horizon)
             | sizes
             | {"lr": lr, "n_step": usual.n_step, "updates_per_iteration": updates, "warmup_steps": 1000}
+            | {"greedy_returns": self.n_step == AUTOMATIC, "advantage_scale": usual.advantage_scale}
         )
 
     def _default_updates(self, spec: Spec, horizon: int) -> int:

@@ -133,6 +133,10 @@ class Hooks(Part):
         """Returns the `Lesson` that an update learns from. Replace `lesson.batch` to change the transitions."""
         return lesson
 
+    def before_update(self, lesson: Lesson) -> PyTree:
+        """The part's next state, given the `Lesson` that an update is about to learn from."""
+        return self.state
+
     def own_loss(self, batch: Batch) -> tuple[jax.Array, Metrics] | None:
         """A loss [B] that trains `params` in each update, and metrics, which are logged as `NAME/metric`."""
         return None
@@ -238,6 +242,9 @@ class Parts:
         for part in sorted(self, key=lambda part: not isinstance(part, Addon)):
             lesson = part.lesson(lesson)
         return lesson
+
+    def before_update(self, lesson: Lesson) -> AgentState:
+        return self._next_states(lambda part: part.before_update(lesson))
 
     def own_losses(self, batch: Batch) -> tuple[list[jax.Array], Metrics]:
         """The weighted mean of each part's `own_loss`, and the metrics of all those losses."""

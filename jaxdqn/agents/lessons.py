@@ -28,6 +28,7 @@ class Lesson(NamedTuple):
     masks: Any = None  # [K, B] with an ensemble: the transitions that each member learns from
     mask_share: Any = 1.0  # the probability that an entry of `masks` is true
     step: Any = None  # the environment steps so far; None until the parts' hooks have seen the lesson
+    stored_reward: Any = None  # [B] `batch.reward` as a built-in agent read it from its memory, before any hook
 
     def _losses(self, loss: Loss, values: Callable[..., Prediction], online: Weights, target: Weights) -> LossOutput:
         nets = Nets(values, online, target, self.key, self.bootstrap, self.gauges, self.step)

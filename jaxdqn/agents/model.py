@@ -1,8 +1,11 @@
 """The settings that define a policy. With the environment's `Spec`, they decide what its weights mean."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
+
+from pydantic import Field
 
 from jaxdqn.agents.ensembles import Ensemble
 from jaxdqn.errors import InputError, under
@@ -49,6 +52,8 @@ class Model(Part):
     """Several heads, for deep exploration."""
     reward_scale: OrAuto[Positive] = AUTOMATIC
     """Multiplies rewards for learning. `auto` [follows the returns](agents.md#the-unit-of-reward) instead."""
+    advantage_scale: OrAuto[Annotated[float, Field(gt=0, le=1)]] = AUTOMATIC
+    """Under the robust scale, a factor on the [gaps between](agents.md#small-gaps) a scalar head's outputs."""
     reward_clip: Annotated[Positive | None, TRAINING_ONLY] = None
     """Clips rewards to ± this for learning, before scaling. Reported returns are not clipped."""
 
@@ -60,7 +65,7 @@ class Model(Part):
         assert isinstance(self.network, Network), "call resolve() first"
         shared = spec, self.network, self.head, self.reward_scale
         one = Recurrent(*shared, core=self.core, reward_clip=self.reward_clip) if self.has_core else QFunction(*shared)
-        return self.ensemble.q_function(one)
+        return self.ensemble.q_function(dataclasses.replace(one, advantage_scale=self.advantage_scale))
 
     def _with_network_and_scale(self, spec: Spec, gamma: float) -> Self:
         """Resolves an automatic network. Fixes the reward scale and support if the head cannot adapt to returns."""

@@ -86,6 +86,9 @@ class PQN(PQNSettings, Agent, kind="pqn"):
         steps = self._write(state.memory.steps, self.shaped(step), tick)
         return state._replace(memory=state.memory._replace(steps=steps))
 
+    def stores_what_it_observes(self) -> bool:
+        return type(self).observe is PQN.observe
+
     def scale_stored_values(self, state: AgentState, factor: jax.Array) -> AgentState:
         return state._replace(memory=state.memory._replace(values=factor * state.memory.values))
 
@@ -142,7 +145,7 @@ class PQN(PQNSettings, Agent, kind="pqn"):
             first_reward=take(flat.reward, dealt.position),
             terminated=take(flat.terminated, dealt.position),
         )
-        lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _no_bootstrap, gauges)
+        lesson = Lesson(batch, jax.random.fold_in(key, dealt.number), _no_bootstrap, gauges, stored_reward=batch.reward)
         if not self.has_core:
             return lesson
         length, carries = self.rollout_steps, rollout.carries

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,11 @@ from jaxdqn.agents.unit import RewardUnit
 from jaxdqn.errors import InputError, bad_value, under
 from jaxdqn.explorers import EpsilonGreedy, Explorer
 from jaxdqn.losses import Loss, default_loss
+from jaxdqn.networks import units
 from jaxdqn.networks.heads import Implicit
+from jaxdqn.networks.inputs import ObsScale
+from jaxdqn.networks.qfunction import Weights
+from jaxdqn.networks.tails import Tails
 from jaxdqn.schedules import Linear, Schedule
 from jaxdqn.settings import (
     AUTO,
@@ -60,7 +64,11 @@ class AgentSettings(Model):
     dormant_below: Annotated[float, Field(ge=0)] | None = None
     """Log the share of the network's units that are `dormant` at this threshold, such as 0.025 (Sokar et al. 2023)."""
     normalize_obs: bool = True
-    """[Scale inputs](environments.md#observations-and-actions) by their declared bounds or running moments."""
+    """[Scale inputs](environments.md#observations-and-actions) by their declared bounds and running statistics."""
+    obs_scale: ObsScale = "robust"
+    """How inputs are scaled. `moments` is by the plain running mean and variance, which one outlier can ruin."""
+    value_scale: Literal["robust", "linear"] = "robust"
+    """How an automatic `reward_scale` [treats outliers](agents.md#outliers). With `linear`, they set the unit."""
     rollout_steps: ByWidth[Count] = 1
     """The steps that each environment takes in an iteration."""
     warmup_steps: ByWidth[Annotated[int, Field(ge=0)]] = 0
@@ -68,7 +76,7 @@ class AgentSettings(Model):
 
     def defaults(self, spec: Spec, horizon: int) -> dict[str, Any]:
         """The values of the settings that are left at "auto", in a run that is no wider than the tuned one."""
-        return {"lr": 3e-3, "rollout_steps": 1, "warmup_steps": 0}
+        return {"lr": 3e-3, "rollout_steps": 1, "warmup_steps": 0, "advantage_scale": 1.0}
 
     def _with_defaults(self, spec: Spec, horizon: int) -> Self:
         defaults = self.defaults(spec, horizon)
@@ -118,6 +126,11 @@ class AgentSettings(Model):
         """The parts that have hooks, by name, in the order in which they are called."""
         in_fields = {name: value for name, value in vars(self).items() if isinstance(value, Hooks)}
         return {"unit": RewardUnit(), **in_fields, **self.addons}
+
+    def with_tails(self, weights: Weights) -> Weights:
+        """Gives fresh `weights` their `tails`, if the scale of values is robust."""
+        is_robust = self.value_scale == "robust" and units.is_automatic(self.reward_scale)
+        return weights._replace(tails=Tails.empty()) if is_robust and weights.tails is None else weights
 
     @property
     def built_optimizer(self) -> Optimizer:

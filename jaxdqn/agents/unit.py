@@ -1,14 +1,14 @@
-"""Keeps the unit of reward fitted to a run's returns. `networks.units` applies the unit inside the Q-function.
+"""Keeps the unit of reward fitted to a run's returns. `networks.units` applies the unit inside the Q-function."""
 
-The extent [2] is how far returns reach: index 0 is for negative ones, and 1 for positive. It only grows.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxdqn.agents.hooks import Hooks
+from jaxdqn.agents.lessons import Lesson
+from jaxdqn.agents.returns import Progress, ReturnStats
+from jaxdqn.agents.robust_returns import RobustStats
 from jaxdqn.agents.state import AgentState
 from jaxdqn.networks import units
 from jaxdqn.networks.heads import OnSupport
@@ -16,43 +16,10 @@ from jaxdqn.networks.predictions import Prediction
 from jaxdqn.networks.qfunction import Weights
 from jaxdqn.spec import PyTree, Transition
 
-MARGIN = 1.25
-"""The extent is kept at this multiple of the largest returns and Q-values seen."""
-GROWTH = 0.002
-"""The extent's relative growth per update while Q is near an end of the support. It is small, since Q grows too."""
+MOST_PRIORITY = 2 * units.OUTPUT_AT_EXTENT
+"""Once there are outliers, priorities are clipped to this many units, so that replay still draws other transitions."""
 
-
-def _both_signs(x: jax.Array) -> jax.Array:
-    """Stacks `-x` and `x` [N] into [2, N]: how far each entry lies below 0, and above."""
-    return jnp.stack([-x, x])
-
-
-class ReturnStats(NamedTuple):
-    """Statistics of returns. Index 0 is for negative ones, and 1 for positive."""
-
-    running: jax.Array  # [2, N] the largest discounted sum of rewards that ends at each episode's latest step
-    largest: jax.Array  # [2] the largest such sum in the whole run
-    bound: jax.Array  # [2] the most that any return could be, with the rewards seen so far
-    pressure: jax.Array  # [2] the largest greedy value since the last update, as a share of the support's end
-
-    @classmethod
-    def empty(cls, num_envs: int) -> "ReturnStats":
-        return cls(jnp.zeros((2, num_envs)), jnp.zeros(2), jnp.zeros(2), jnp.zeros(2))
-
-    def with_step(self, step: Transition, gamma: Any) -> "ReturnStats":
-        running = gamma * jnp.maximum(self.running, 0) + _both_signs(step.reward)
-        if_repeated = jnp.where(step.terminated, step.reward, step.reward / jnp.maximum(1 - gamma, 1e-9))
-        largest, bound = jnp.stack([running, _both_signs(if_repeated)]).max(axis=-1)
-        return self._replace(
-            running=jnp.where(step.done, 0, running),
-            largest=jnp.maximum(self.largest, largest),
-            bound=jnp.maximum(self.bound, bound),
-        )
-
-    def extent(self, old: jax.Array, updates: int) -> jax.Array:
-        """The next extent [2], given the `old` one and the number of `updates` in an iteration."""
-        pressed = jnp.where(self.pressure * MARGIN > 1, old * min((1 + GROWTH) ** min(updates, 1000), MARGIN), old)
-        return jnp.maximum(old, jnp.minimum(self.bound, jnp.maximum(pressed, MARGIN * self.largest)))
+Stats = ReturnStats | RobustStats
 
 
 def _scaled_layer(params: PyTree, path: tuple[str, ...], factor: jax.Array) -> PyTree:
@@ -67,34 +34,46 @@ class RewardUnit(Hooks):
     def is_on(self) -> bool:
         return self.weights.extent is not None
 
-    def init(self, key: jax.Array) -> ReturnStats:
-        return ReturnStats.empty(self.spec.num_envs)
+    def init(self, key: jax.Array) -> Stats:
+        if self.weights.tails is None:
+            return ReturnStats.empty(self.spec.num_envs)
+        return RobustStats.empty(self.spec.num_envs, self.agent.head.has_automatic_support)
 
-    def after_act(self, values: Prediction) -> ReturnStats:
-        """Records how near the greedy values are to the support's ends, since they may exceed any return seen."""
+    def after_act(self, values: Prediction) -> Stats:
         if not self.agent.head.has_automatic_support:
             return self.state
-        best, reach = values.best(), units.reach(self.weights.extent)
-        return self.state._replace(pressure=jnp.maximum(self.state.pressure, _both_signs(best).max(axis=-1) / reach))
+        return self.state.with_values(values.best(), self.weights)
 
-    def observe(self, step: Transition) -> ReturnStats:
+    def observe(self, step: Transition) -> Stats:
         return self.state.with_step(self.agent.shaped(step), self.agent.gamma)
 
-    def cut(self) -> ReturnStats:
-        return self.state._replace(running=jnp.zeros_like(self.state.running))
+    def before_update(self, lesson: Lesson) -> Stats:
+        """Counts the rewards of a batch that `observe` may not have seen."""
+        batch, agent = lesson.batch, self.agent
+        is_stored = batch.reward is lesson.stored_reward
+        if is_stored and agent.stores_what_it_observes():
+            return self.state
+        reward = jnp.where(batch.weight > 0, batch.first_reward if is_stored else batch.reward, 0)
+        stats = self.state.with_rewards(reward, batch.terminated, agent.gamma)
+        if agent.has_core or not agent.head.has_automatic_support:
+            return stats
+        return stats.with_values(agent.q_function(self.spec)(self.weights, batch.obs).best(), self.weights)
 
-    def prepare(self, key: jax.Array, state: AgentState) -> tuple[ReturnStats, AgentState]:
-        extent = self.state.extent(state.online.extent, self.agent.updates())
-        return self.state._replace(pressure=jnp.zeros(2)), self._with_extent(state, extent)
+    def cut(self) -> Stats:
+        return self.state.cut()
 
-    def _with_extent(self, state: AgentState, extent: jax.Array) -> AgentState:
-        """Sets the new extent, and rescales the output layers so that Q is unchanged (PopArt; van Hasselt et al. 2016).
+    def prepare(self, key: jax.Array, state: AgentState) -> tuple[Stats, AgentState]:
+        agent = self.agent
+        ticks = self.tick - agent.warmup_iterations(self.spec) * agent.rollout_steps
+        stats, weights = self.state.fitted(state.online, Progress(ticks, agent.rollout_steps, agent.updates()))
+        return stats, self._with_values_kept(state._replace(online=weights), before=state.online)
+
+    def _with_values_kept(self, state: AgentState, before: Weights) -> AgentState:
+        """Rescales the output layers so that a larger unit leaves Q unchanged (PopArt; van Hasselt et al. 2016).
 
         If no layer can be rescaled, Q grows with the unit, and the agent's stored Q-values are scaled to match.
         """
-        agent, before = self.agent, state.online
-        growth = units.unit_of(extent) / units.unit_of(before.extent)
-        state = state._replace(online=before._replace(extent=extent))
+        agent, growth = self.agent, units.unit_of(state.online.extent) / units.unit_of(before.extent)
         is_on_support = isinstance(agent.head, OnSupport)
         if not (agent.head.has_automatic_support if is_on_support else units.is_automatic(agent.reward_scale)):
             return state
@@ -102,7 +81,8 @@ class RewardUnit(Hooks):
         if not layers or before.prior:  # an ensemble's priors stay in proportion to the extent
             return agent.scale_stored_values(state, growth)
 
-        factor = jnp.where(before.extent.any(), 1 / growth, 1)  # values from before the first reward mean nothing
+        # Values from before the first reward mean nothing. Nor do those from before a robust unit shrank.
+        factor = jnp.where(before.extent.any(), 1 / jnp.maximum(growth, 1), 1)
         params, target = before.params, state.target
         for path in layers:
             params, target = (tree and _scaled_layer(tree, path, factor) for tree in (params, target))
@@ -114,3 +94,19 @@ def unit_free(x: Any, degree: int, reward_scale: Any, weights: Weights) -> jax.A
     """Divides `x` by an automatic unit to the power of `degree`, so that it does not depend on the rewards' scale."""
     has_unit = units.is_automatic(reward_scale) and weights.extent is not None
     return x / units.unit_of(weights.extent) ** degree if degree and has_unit else x
+
+
+def unit_free_priority(priority: jax.Array, degree: int, reward_scale: Any, weights: Weights) -> jax.Array:
+    """The priorities [B] for replay, from those that a loss gave."""
+    priority = unit_free(jnp.abs(priority), degree, reward_scale, weights)
+    if weights.tails is None:
+        return priority
+    return jnp.where(weights.tails.error_limit[0] < jnp.inf, jnp.minimum(priority, MOST_PRIORITY), priority)
+
+
+def gradient_limit(max_norm: Any, degree: int, weights: Weights) -> Any:
+    """`max_norm`, raised with the limit on TD errors once far outliers recur, since clipping would bias their mean."""
+    if max_norm is None or weights.tails is None or degree != 2:
+        return max_norm
+    in_extents = weights.tails.error_limit.max() / units.OUTPUT_AT_EXTENT
+    return max_norm * jnp.where(weights.tails.are_far.any(), in_extents, 1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdqn.networks.qfunction import QFunction, Weights
+from jaxdqn.networks.standardizing import Standardizer
 from jaxdqn.spec import Spec
 
 _PROBE_ROWS = 8
@@ -32,7 +33,8 @@ def probe_observations(spec: Spec, weights: Weights) -> list[np.ndarray]:
     for i, leaf in enumerate(spec.leaves):
         shape = (_PROBE_ROWS, *leaf.shape)
         x: Any
-        if not leaf.categories and (moments := weights.stats.get(str(i))):
+        if not leaf.categories and (stats := weights.stats.get(str(i))):
+            moments: Any = stats.summary if isinstance(stats, Standardizer) else stats
             x = moments.mean + np.sqrt(moments.variance) * rng.normal(size=shape)
         elif leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"):
             x = leaf.start + rng.integers(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from jaxdqn.errors import bad_value
-from jaxdqn.networks import units
+from jaxdqn.networks import tails, units
 from jaxdqn.networks.kernels import dot, fence, over_actions
 from jaxdqn.networks.passes import Pass
 from jaxdqn.networks.predictions import Prediction
@@ -61,7 +61,7 @@ class Head(Part):
     noise_sigma: Annotated[Positive, TRAINING_ONLY] = 0.5
     """σ₀, the initial scale of that noise."""
     value_rescaling: bool = False
-    """Learn a signed square root of the values, as R2D2 does. Q-values are reported without it."""
+    """Compare signed square roots of the values, as R2D2 does. Q-values are reported without it."""
 
     def __call__(self, features: jax.Array, forward: Pass) -> Prediction:
         """The prediction for features [B, F]. This runs inside a compact Linen module."""
@@ -181,7 +181,12 @@ class OnSupport(Head):
         if not self.has_automatic_support:
             return low, high
         reach = units.reach(forward.extent) / forward.reward_scale
-        below, above = reach + spare * reach.sum()
+        if forward.tails is None:
+            below, above = reach + spare * reach.sum()
+        else:
+            unit = units.unit_of(forward.extent)
+            outputs = tails.compressed(jnp.maximum(reach, forward.tails.extent) / unit)
+            below, above = unit * tails.expanded(outputs + spare * outputs.sum())
         if isinstance(low, str):
             low = -below if isinstance(high, str) else jnp.minimum(high, 0) - below
         return low, jnp.maximum(low, 0) + above if isinstance(high, str) else high
@@ -213,6 +218,12 @@ class HLGauss(OnSupport, kind="hl_gauss"):
     def support(self, forward: Pass) -> jax.Array:
         # Three spare bins at each end hold the tail of a target at the extent.
         low, high = self.ends(forward, spare=3 / max(self.atoms - 6, 1))
+        if forward.tails is None or not self.has_automatic_support:
+            return self._centres(low, high)
+        unit = units.unit_of(forward.extent)
+        return unit * tails.expanded(self._centres(tails.compressed(low / unit), tails.compressed(high / unit)))
+
+    def _centres(self, low: Any, high: Any) -> jax.Array:
         return low + (high - low) * (jnp.arange(self.atoms) + 0.5) / self.atoms
 
 

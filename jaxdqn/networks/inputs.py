@@ -1,49 +1,75 @@
-"""From raw observations to network inputs: scaling, one-hot states and running normalisation."""
+"""From raw observations to network inputs: one-hot codes, fixed scales, and running statistics."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdqn.spec import Leaf, PyTree, Spec
+from jaxdqn.networks.moments import Moments
+from jaxdqn.networks.standardizing import Standardizer
+from jaxdqn.spec import SCREEN_SIDE, Leaf, PyTree, Spec
 
-VARIANCE_FLOOR = 1e-6
-CLIP = 10.0
-WIDEST_BOUNDS = 1000.0  # beyond this, a declared bound is a stand-in for infinity
-MOST_DEVIATIONS = 16.0  # however loose its bounds, an input is divided by at most this many standard deviations
-MANY_FLAGS = 32  # from this many entries declared to lie in [0, 1], a vector is taken to hold one-hot codes
-AS_GIVEN = -1.0  # the `radius` that marks a one-hot entry, which is not scaled
+ObsScale = Literal["robust", "moments"]
 
 
-class Moments(NamedTuple):
-    mean: jax.Array  # shaped as the network's input
-    variance: jax.Array
-    batches: jax.Array  # [] the count of batches, in float32 so that it cannot overflow
-    middle: jax.Array  # the midpoint of the declared bounds
-    radius: jax.Array  # half the width of the bounds; 0 if there are none; or `AS_GIVEN`
+class Background(NamedTuple):
+    """The running mean of a one-hot grid. Most of a grid never changes, so subtracting it leaves what moves."""
+
+    mean: jax.Array  # [H, W, C·categories]
+    batches: jax.Array  # [] in float32, so that the count cannot overflow
+
+    def with_batch(self, x: jax.Array) -> "Background":
+        return Background(self.mean + (x.mean(0) - self.mean) * (1 / (self.batches + 1)), self.batches + 1)
 
 
-Stats = dict[str, Moments]
-"""Running moments, keyed by each leaf's position in the observation. Empty when nothing is normalised."""
+Stats = dict[str, Standardizer | Background | Moments]
+"""Running statistics, keyed by each leaf's position in the observation. Empty when nothing is normalised."""
 
 
-def is_normalised(leaf: Leaf) -> bool:
-    """Whether the leaf needs normalising. Binary, pixel and one-hot inputs already have a good scale."""
-    return not (leaf.is_image or leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"))
-
-
-def is_centred(leaf: Leaf) -> bool:
-    """Whether the leaf is a one-hot grid. Most of a grid never changes, so subtracting its mean leaves what moves."""
+def _is_one_hot_grid(leaf: Leaf) -> bool:
     return leaf.is_image and leaf.categories > 0
 
 
-def _as_floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
-    if is_centred(leaf):
+def _has_fixed_scale(leaf: Leaf) -> bool:
+    """Whether the leaf holds flags, categories or pixels."""
+    return bool(leaf.categories or leaf.top or leaf.dtype in ("bool", "uint8"))
+
+
+def _is_scaled_picture(leaf: Leaf, low: np.ndarray, high: np.ndarray) -> bool:
+    """Whether the leaf is a grid of integer flags, or a screen, that is declared to lie within ±1."""
+    is_picture = leaf.is_image and (leaf.dtype == "int8" or min(leaf.shape[:2]) >= SCREEN_SIDE)
+    return is_picture and low.min() >= -1 and high.max() <= 1
+
+
+def init_stats(spec: Spec, kind: ObsScale = "robust") -> Stats:
+    stats = Stats()
+    for index, leaf in enumerate(spec.leaves):
+        if kind == "moments":
+            if _is_one_hot_grid(leaf) or not (leaf.is_image or _has_fixed_scale(leaf)):
+                stats[str(index)] = Moments.start(spec, leaf)
+        elif _is_one_hot_grid(leaf):
+            shape = (*leaf.shape[:-1], leaf.shape[-1] * leaf.categories)
+            stats[str(index)] = Background(jnp.zeros(shape), jnp.zeros(()))
+        elif not (_has_fixed_scale(leaf) or _is_scaled_picture(leaf, *spec.declared(index))):
+            stats[str(index)] = Standardizer.start(*spec.declared(index))
+    return stats
+
+
+def from_arrays(arrays: dict[str, Any]) -> Standardizer | Background | Moments:
+    """The statistics that have these fields."""
+    return next(kind for kind in (Standardizer, Background, Moments) if {*kind._fields} == {*arrays})(**arrays)
+
+
+def _as_floats(leaf: Leaf, raw: jax.Array, stats: Any) -> jax.Array:
+    if _is_one_hot_grid(leaf):
         # An undeclared value is encoded as a multiple of the nearest declared value's code, so it stays distinct.
         index = raw.astype(jnp.float32) - leaf.start
         nearest = jnp.clip(jnp.floor(index), 0, leaf.categories - 1)
-        hot = jax.nn.one_hot(nearest.astype(jnp.int32), leaf.categories) * (1 + jnp.abs(index - nearest))[..., None]
+        multiple = 1 + jnp.abs(index - nearest)
+        if isinstance(stats, Background):  # between -1 and 0, however far the value is
+            multiple = jnp.where(multiple > 1, -2 / jnp.maximum(multiple, 2), 1)
+        hot = jax.nn.one_hot(nearest.astype(jnp.int32), leaf.categories) * multiple[..., None]
         return hot.reshape(*raw.shape[:-1], -1)
     if leaf.categories:
         return jax.nn.one_hot(raw.astype(jnp.int32) - leaf.start, leaf.categories).reshape(*raw.shape[:-1], -1)
@@ -51,61 +77,24 @@ def _as_floats(leaf: Leaf, raw: jax.Array) -> jax.Array:
     return x * (1 / (leaf.top or 255)) if leaf.top or leaf.dtype == "uint8" else x
 
 
-def _middle_and_radius(low: float, high: float, has_many_flags: bool) -> tuple[float, float]:
-    """The middle and radius of one entry's bounds.
+def update_stats(spec: Spec, stats: Stats, obs: PyTree, tick: Any = 0) -> Stats:
+    """Updates the running statistics with the observations [N, ...] at `tick`."""
 
-    One-hot flags are not scaled: mapped to ±1, the many that are off would be -1 and drown the few that are on.
-    """
-    if has_many_flags and (low, high) == (0, 1):
-        return 0, AS_GIVEN
-    return ((low + high) / 2, (high - low) / 2) if max(-low, high) <= WIDEST_BOUNDS else (0, 0)
+    def updated(index: int, old: Any) -> Any:
+        x = _as_floats(spec.leaves[index], jax.tree.leaves(obs)[index], old)
+        return old.with_batch(x, tick) if isinstance(old, Standardizer) else old.with_batch(x)
 
-
-def init_stats(spec: Spec) -> Stats:
-    has_many_flags = spec.bounds.count((0, 1)) >= MANY_FLAGS
-    boxes = [_middle_and_radius(low, high, has_many_flags) for low, high in spec.bounds * spec.frame_stack]
-
-    def start(leaf: Leaf) -> Moments:
-        shape = (*leaf.shape[:-1], leaf.shape[-1] * (leaf.categories or 1))
-        box = np.array(boxes, np.float32).T if boxes else np.zeros((2, *shape), np.float32)
-        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()), *map(jnp.asarray, box))
-
-    return {str(i): start(leaf) for i, leaf in enumerate(spec.leaves) if is_normalised(leaf) or is_centred(leaf)}
-
-
-def update_stats(spec: Spec, stats: Stats, obs: PyTree) -> Stats:
-    """Updates the running moments with a batch of observations [N, ...]. Every batch must be the same size."""
-
-    def fold(old: Moments, x: jax.Array) -> Moments:
-        share = 1 / (old.batches + 1)
-        shift = x.mean(0) - old.mean
-        variance = (1 - share) * (old.variance + share * shift**2) + share * x.var(0)
-        return old._replace(mean=old.mean + share * shift, variance=variance, batches=old.batches + 1)
-
-    arrays = list(map(_as_floats, spec.leaves, jax.tree.leaves(obs)))
-    return {name: fold(moments, arrays[int(name)]) for name, moments in stats.items()}
-
-
-def _normalise(x: jax.Array, moments: Moments) -> jax.Array:
-    """Maps declared bounds to ±1, and otherwise standardises.
-
-    Standardising a bounded input magnifies the little that an untrained agent has seen, and it then
-    explores no further: MountainCar is never solved that way.
-    """
-    mean, variance, _, middle, radius = moments
-    deviation = jnp.sqrt(jnp.maximum(variance, VARIANCE_FLOOR))
-    width = jnp.clip(radius, deviation, MOST_DEVIATIONS * deviation)
-    centre = jnp.where(radius > 0, jnp.clip(middle, mean - width, mean + width), mean)
-    return jnp.clip(jnp.where(radius == AS_GIVEN, x, (x - centre) / width), -CLIP, CLIP)
+    return {name: updated(int(name), old) for name, old in stats.items()}
 
 
 def scale(spec: Spec, stats: Stats, obs: PyTree) -> PyTree:
     """Converts raw observations [B, ...] to scaled float32 inputs, with the same tree structure."""
     arrays, structure = jax.tree.flatten(obs)
     scaled = []
-    for i, (leaf, raw) in enumerate(zip(spec.leaves, arrays, strict=True)):
-        x = _as_floats(leaf, raw)
-        if moments := stats.get(str(i)):
-            x = x - moments.mean if is_centred(leaf) else _normalise(x, moments)
+    for index, (leaf, raw) in enumerate(zip(spec.leaves, arrays, strict=True)):
+        own: Any = stats.get(str(index))
+        x = _as_floats(leaf, raw, own)
+        if own is not None:
+            x = x - own.mean if _is_one_hot_grid(leaf) else own(x)
         scaled.append(x)
     return jax.tree.unflatten(structure, scaled)

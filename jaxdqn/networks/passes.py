@@ -27,6 +27,7 @@ class Pass(NamedTuple):
     role: Role
     key: Any  # None in evaluation, which draws no random numbers
     extent: Any = None  # [2] the extent of the returns, if the reward scale or a support is automatic
+    tails: Any = None  # the `Tails` of a robust scale
     notes: list[Any] | None = None  # where a head reports its output layers to `QFunction.output_layers`
 
     @property

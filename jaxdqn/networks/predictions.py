@@ -1,10 +1,12 @@
 """A head's output. M is the number of atoms or quantiles."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxdqn.networks import tails
 from jaxdqn.networks.kernels import best_action, over_actions
 from jaxdqn.networks.rescaling import squash, unsquash
 
@@ -27,6 +29,7 @@ class Prediction(NamedTuple):
     unit: Any = None  # [] under an automatic reward scale, the value that an output of 1 stands for
     is_rescaled: Any = None  # not None under value rescaling
     extra: Any = None  # [B, ...] any other output of a custom head, such as for an auxiliary loss
+    has_tails: Any = None  # not None under a robust scale, whose outputs are logarithmic beyond the usual returns
 
     @property
     def one(self) -> Any:
@@ -49,6 +52,16 @@ class Prediction(NamedTuple):
         """Maps `values` to the space where errors are measured: squashed under value rescaling, or else unchanged."""
         return values if self.is_rescaled is None else self.one * squash(values / self.one)
 
+    def resolution(self, values: jax.Array) -> Any:
+        """How much `values` change when the network's output changes by 1: `one`, or more beyond the usual returns."""
+        return self.one if self.has_tails is None else self.one * tails.slope_at(values / self.one)
+
+    def on_even_scale(self, values: jax.Array) -> jax.Array:
+        """Maps `values` to the scale on which the support is evenly spaced."""
+        if self.has_tails is None or self.is_rescaled is not None:
+            return self.squashed(values)
+        return self.one * tails.compressed(values / self.one)
+
     def with_logits(self, logits: jax.Array) -> "Prediction":
         return self._replace(q=jnp.sum(jax.nn.softmax(logits) * self.support, axis=-1), logits=logits)
 
@@ -68,10 +81,23 @@ class Prediction(NamedTuple):
             return marked._replace(q=value(self.quantiles).mean(-1), quantiles=value(self.quantiles))
         if self.logits is None:
             return marked._replace(q=value(self.q))
-        if not is_rescaled:
-            return marked
-        low, high = (squash(self.support[end] / marked.one) for end in (0, -1))
-        return marked._replace(support=value(jnp.linspace(low, high, len(self.support)))).with_logits(self.logits)
+        return marked._respaced(squash, unsquash) if is_rescaled else marked
+
+    def with_tails(self, unit: jax.Array, is_rescaled: bool, expand: Callable[[jax.Array], jax.Array]) -> "Prediction":
+        """Like `as_values`, under a robust scale. There, rescaling changes only the errors and a support's spacing."""
+        marked = self._replace(unit=unit, is_rescaled=is_rescaled or None, has_tails=True)
+        if self.quantiles is not None:
+            quantiles = unit * expand(self.quantiles)
+            return marked._replace(q=quantiles.mean(-1), quantiles=quantiles)
+        if self.logits is None:
+            return marked._replace(q=unit * expand(self.q))
+        return marked._respaced(squash, unsquash) if is_rescaled else marked._respaced(tails.compressed, tails.expanded)
+
+    def _respaced(self, onto: Callable[..., jax.Array], back: Callable[..., jax.Array]) -> "Prediction":
+        """Moves the atoms between the support's ends, so that they are evenly spaced after `onto`."""
+        low, high = (onto(self.support[end] / self.one) for end in (0, -1))
+        support = self.one * back(jnp.linspace(low, high, len(self.support)))
+        return self._replace(support=support).with_logits(self.logits)
 
     def _legal(self, values: jax.Array) -> jax.Array:
         # Finite, since a terminal state may have no legal action at all.

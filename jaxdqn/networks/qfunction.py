@@ -1,6 +1,7 @@
 """A torso and a head, joined into one function of raw observations."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 from flax import traverse_util
 
 from jaxdqn.errors import InputError
-from jaxdqn.networks import foreign, inputs, units
+from jaxdqn.networks import foreign, inputs, tails, units
 from jaxdqn.networks.heads import BuiltInOutput, Head
+from jaxdqn.networks.kernels import over_actions
 from jaxdqn.networks.layers import BatchRenorm, Watched
 from jaxdqn.networks.passes import Pass, Role
 from jaxdqn.networks.predictions import Prediction
@@ -31,6 +33,7 @@ class Weights(NamedTuple):
     state: dict[str, PyTree] = {}  # Flax's other collections, such as "batch_stats"
     extent: Any = None  # [2] the extent of the returns, if the reward scale or a support is automatic. See `units`
     prior: dict[str, PyTree] = {}  # the "params" and any "state" of an ensemble's untrained priors
+    tails: Any = None  # the `Tails` of a robust scale
 
     def are_finite(self, xp: Any = np) -> Any:
         """Whether the parameters are finite, and no statistic is NaN. Inside a trace, pass `jax.numpy` as `xp`."""
@@ -58,6 +61,7 @@ class QFunction:
     network: Network
     head: Head
     reward_scale: Any = 1.0  # or "auto"
+    advantage_scale: Any = dataclasses.field(default=1.0, kw_only=True)  # only for weights that have `tails`
 
     def __post_init__(self) -> None:
         check_compiler()  # checked here, since training, saved policies and users' loops all go through this class
@@ -76,8 +80,8 @@ class QFunction:
     def _has_unit(self) -> bool:
         return units.is_automatic(self.reward_scale)
 
-    def _pass(self, extent: Any, role: Role, key: jax.Array | None) -> Pass:
-        return Pass(self.network, self.spec.num_actions, self.scale, role, key, extent)
+    def _pass(self, weights: Weights, role: Role, key: jax.Array | None) -> Pass:
+        return Pass(self.network, self.spec.num_actions, self.scale, role, key, weights.extent, weights.tails)
 
     def _features(self, forward: Pass, x: PyTree) -> jax.Array:
         if self.network.batch_renorm:
@@ -93,7 +97,22 @@ class QFunction:
         if forward.notes is not None:
             forward.notes.append(values)
         unit = units.unit_of(forward.extent) if self._has_unit and forward.extent is not None else None
-        return values.as_values(unit, self.head.value_rescaling)
+        has_fixed_support = values.logits is not None and not self.head.has_automatic_support
+        if unit is None or forward.tails is None or has_fixed_support:
+            return values.as_values(unit, self.head.value_rescaling)
+        return values.with_tails(unit, self.head.value_rescaling, functools.partial(self._expanded, forward))
+
+    def _expanded(self, forward: Pass, outputs: jax.Array) -> jax.Array:
+        """The values, in units, of a scalar head's `outputs` [B, A] or of a quantile head's [B, A, M]."""
+        known = forward.tails
+        if outputs.ndim == 2:
+            # Outliers make large gaps between actions, which the outputs must be free to reach.
+            scale = jnp.where(known.are_far[0] | known.are_far[1], 1, self.advantage_scale)
+            outputs += (scale - 1) * (outputs - over_actions(outputs)[:, None] / self.spec.num_actions)
+        if forward.is_learning:
+            is_squared = self.head.loss_degree == 2 and not self.head.value_rescaling
+            return tails.expanded_for_learning(outputs, is_squared, known.error_limit)
+        return tails.expanded(outputs)
 
     def _forward(self, forward: Pass, x: PyTree) -> Prediction:
         return self._values(forward, self._features(forward, x))
@@ -126,7 +145,7 @@ class QFunction:
     def _init(self, key: jax.Array, notes: list[Any] | None = None) -> Weights:
         extent = jnp.zeros(2) if self._has_unit or self.head.has_automatic_support else None
         x = inputs.scale(self.spec, {}, self.spec.zeros(1))
-        forward = self._pass(extent, "eval", None)._replace(notes=notes)
+        forward = self._pass(Weights({}, {}, extent=extent), "eval", None)._replace(notes=notes)
         with forward.switching_layers():
             state = dict(nn.unbox(Scope().init(foreign.streams(key), self._forward, forward, x)))
         return Weights(state.pop("params"), {}, state, extent)
@@ -135,7 +154,7 @@ class QFunction:
     def __call__(self, weights: Weights, obs: PyTree, role: Role = "eval", key: jax.Array | None = None) -> Prediction:
         """The values of raw observations [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
-        return self._masked(self._apply(weights, self._pass(weights.extent, role, key), self._forward, x)[0], obs)
+        return self._masked(self._apply(weights, self._pass(weights, role, key), self._forward, x)[0], obs)
 
     def _run_stateful_layers(self, forward: Pass, x: PyTree) -> Any:
         return self._forward(forward, x)
@@ -144,7 +163,7 @@ class QFunction:
         """The running statistics, after a learning pass over `obs` [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
         state = dict(
-            nn.unbox(self._apply(weights, self._pass(weights.extent, "online", key), self._run_stateful_layers, x)[1])
+            nn.unbox(self._apply(weights, self._pass(weights, "online", key), self._run_stateful_layers, x)[1])
         )
         if len(jax.tree.leaves(state)) != len(jax.tree.leaves(weights.state)):
             raise InputError(
@@ -156,11 +175,11 @@ class QFunction:
     def features(self, weights: Weights, obs: PyTree) -> jax.Array:
         """The network's features [B, F] for raw observations [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, obs)
-        return self._apply(weights, self._pass(weights.extent, "eval", None), self._features, x)[0]
+        return self._apply(weights, self._pass(weights, "eval", None), self._features, x)[0]
 
     def activations(self, weights: Weights, obs: PyTree) -> list[jax.Array]:
         """The activations [B, ..., units] of each layer of the network. A user's Flax module gives only features."""
-        x, forward = inputs.scale(self.spec, weights.stats, obs), self._pass(weights.extent, "eval", None)
+        x, forward = inputs.scale(self.spec, weights.stats, obs), self._pass(weights, "eval", None)
         features, sown = self._apply(weights, forward, self._features, x, also=("intermediates",))
         layers = traverse_util.flatten_dict(sown.get("intermediates", {}))
         return [x for path, (x, *_) in layers.items() if path[-1] == Watched.NAME] or [features]

@@ -86,22 +86,20 @@ class Recurrent(QFunction):
         """Runs the network and the core along the sequences `seen`, from the core's `state` [B, ...]."""
         x = inputs.scale(self.spec, weights.stats, merge_leading(seen.obs))
         reward = units.in_units(seen.last_reward, weights.extent) if self._has_unit else seen.last_reward
-        return self._apply(
-            weights, self._pass(weights.extent, role, key), self._unroll, state, x, seen.last_action, reward
-        )[0]
+        return self._apply(weights, self._pass(weights, role, key), self._unroll, state, x, seen.last_action, reward)[0]
 
     @in_32_bits
     def read_out(
         self, weights: Weights, outputs: jax.Array, obs: PyTree, role: Role, key: jax.Array | None
     ) -> Prediction:
         """Applies the head to the core's `outputs` [rows, W], and attaches the action mask of `obs`."""
-        return self._masked(self._apply(weights, self._pass(weights.extent, role, key), self._values, outputs)[0], obs)
+        return self._masked(self._apply(weights, self._pass(weights, role, key), self._values, outputs)[0], obs)
 
     @in_32_bits
     def start(self, rows: int) -> Carry:
         def first_state(key: jax.Array) -> PyTree:
             x, weights = inputs.scale(self.spec, {}, self.spec.zeros(1)), self.init(key)
-            return self._apply(weights, self._pass(weights.extent, "eval", None), self._first_steps, x)[0].states
+            return self._apply(weights, self._pass(weights, "eval", None), self._first_steps, x)[0].states
 
         likes = jax.eval_shape(first_state, jax.random.key(0))
         state = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[2:]), x.dtype), likes)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from pydantic import Field
 
@@ -20,6 +21,14 @@ USUAL_CAPACITY, MOST_CAPACITY = 100_000, 2**29
 
 # A row is the reward's bits, then the action shifted above these two flags, then the store's words.
 _TERMINATED, _TRUNCATED = 1, 2
+_EXPLORED = np.uint32(2**31)  # a third flag, above the action
+
+
+class Cuts(NamedTuple):
+    """Where n-step returns stop early. The agent sets this before each `add`."""
+
+    explored: jax.Array  # [N] whether returns stop before each of the actions about to be added
+    everywhere: jax.Array  # [] whether every return stops after one step
 
 
 class ReplayState(NamedTuple):
@@ -27,6 +36,7 @@ class ReplayState(NamedTuple):
     store: Any
     priorities: Any = None
     carries: Any = None  # a recurrent agent's carry at the start of each sequence
+    cuts: Any = None  # `Cuts`, if returns stop at actions that were not greedy
 
 
 class Read(NamedTuple):
@@ -54,8 +64,10 @@ class Replay(Part):
 
     def add(self, spec: Spec, state: ReplayState, step: Transition, tick: jax.Array) -> ReplayState:
         store, words = self._store(spec).add(state.store, step, tick)
-        flags = step.action << 2 | step.terminated * _TERMINATED | step.truncated * _TRUNCATED
-        head = jnp.stack([lax.bitcast_convert_type(step.reward, jnp.uint32), flags.astype(jnp.uint32)], axis=1)
+        flags = (step.action << 2 | step.terminated * _TERMINATED | step.truncated * _TRUNCATED).astype(jnp.uint32)
+        if state.cuts:
+            flags |= state.cuts.explored * _EXPLORED
+        head = jnp.stack([lax.bitcast_convert_type(step.reward, jnp.uint32), flags], axis=1)
         start = tick % self.length(spec) * spec.num_envs
         rows = overwrite(state.rows, jnp.concatenate([head, *words], axis=1), start)
         return state._replace(rows=rows, store=store)
@@ -121,6 +133,9 @@ class Replay(Part):
             ahead = jnp.arange(n_step)[:, None]
             window = rows(ahead)  # [n, B, width]
             stops = (window[..., 1] & 3 != 0) | (ahead >= later)
+            if state.cuts:
+                is_next_explored = jnp.roll(window[..., 1] >= _EXPLORED, -1, axis=0)  # the last step stops anyway
+                stops |= is_next_explored | state.cuts.everywhere
             taken = jnp.min(jnp.where(stops, ahead, n_step - 1), axis=0)
             powers = jnp.asarray(gamma, jnp.float32) ** jnp.arange(n_step + 1)
             rewards = lax.bitcast_convert_type(window[..., 0], jnp.float32)
@@ -135,7 +150,7 @@ class Replay(Part):
         next_obs, intact = store.next_obs(state.store, Located(tick + taken, env, last[:, 2:]), is_final, terminated)
         batch = Batch(
             obs=store.obs(state.store, Located(tick, env, first[:, 2:])),
-            action=(first[:, 1] >> 2).astype(jnp.int32),
+            action=((first[:, 1] & ~_EXPLORED) >> 2).astype(jnp.int32),
             reward=reward,
             discount=jnp.where(terminated, 0, discount),
             next_obs=next_obs,

@@ -18,6 +18,7 @@ IMPORTED = 0
 
 _HEADS = ("scalar", "c51", "hl_gauss", "qr", "iqn")
 _ADDED_TO_EVAL = {"keep": "last", "measure": "none", "measure_size": 1024}
+_AGENT_BEFORE_FORMAT_5 = {"obs_scale": "moments", "value_scale": "linear"}
 
 
 _DEFAULTS_OF_FORMAT_2 = {
@@ -73,8 +74,12 @@ def manifest(data: dict[str, Any]) -> dict[str, Any]:
     for point in data["settings"] if data["format"] < 5 else ():
         point["values"]["eval"] = _ADDED_TO_EVAL | point["values"]["eval"]
         point["values"].setdefault("follow_width", False)
+        agent = point["values"]["agent"]
+        added = _AGENT_BEFORE_FORMAT_5 | ({"greedy_returns": False} if {"n_step", "replay"} <= agent.keys() else {})
+        added = {name: value for name, value in added.items() if name not in agent}
+        agent |= added
         values = flatten(point["values"])
-        defaults = _changed_defaults(data, values)
+        defaults = _changed_defaults(data, values) | flatten({"agent": added})
         point["given"] = [key for key, value in values.items() if key not in defaults or defaults[key] != value]
     return data | {"format": FORMAT}
 

@@ -16,8 +16,9 @@ from flax import traverse_util
 
 from jaxdqn.errors import InputError
 from jaxdqn.identity.probes import Probe
-from jaxdqn.networks.inputs import Moments
+from jaxdqn.networks import inputs
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.networks.tails import Tails
 from jaxdqn.spec import Leaf, Spec
 from jaxdqn.spec.actions import ActionPart, Actions
 from jaxdqn.store import migrations
@@ -58,15 +59,16 @@ def _skeleton(paths: Sequence[Sequence[Any]]) -> Any:
 def encode(policy: SavedPolicy, score: float | None = None) -> bytes:
     """Returns the bytes of the `.npz` file. `score` comes from the evaluation at which the policy was kept."""
     spec, probe = policy.spec, policy.probe
-    stats = {name: moments._asdict() for name, moments in policy.weights.stats.items()}
     tree = {
         "params": policy.weights.params,
-        "stats": stats,
+        "stats": {name: stats._asdict() for name, stats in policy.weights.stats.items()},
         "state": policy.weights.state,
         "prior": policy.weights.prior,
     }
     if policy.weights.extent is not None:
         tree["extent"] = policy.weights.extent
+    if policy.weights.tails is not None:
+        tree["tails"] = policy.weights.tails._asdict()
     if probe:
         tree["probe"] = {"q": probe.q, "observations": {str(i): x for i, x in enumerate(probe.observations)}}
     arrays = traverse_util.flatten_dict(tree)
@@ -125,8 +127,9 @@ def read(path: Path, agent: dict[str, Any]) -> SavedPolicy:
     with _opened(path) as (about, file):
         about = migrations.policy(about, agent)
         tree = traverse_util.unflatten_dict({tuple(p): file["/".join(map(str, p))] for p in about["arrays"]})
-    stats = {name: Moments(**moments) for name, moments in tree.get("stats", {}).items()}
-    weights = Weights(tree["params"], stats, tree.get("state", {}), tree.get("extent"), tree.get("prior", {}))
+    stats = {name: inputs.from_arrays(arrays) for name, arrays in tree.get("stats", {}).items()}
+    tails = Tails(**tree["tails"]) if "tails" in tree else None
+    weights = Weights(tree["params"], stats, tree.get("state", {}), tree.get("extent"), tree.get("prior", {}), tails)
     probe = None
     if "probe" in tree:
         probe = Probe(list(tree["probe"]["observations"].values()), tree["probe"]["q"], about["probed_on"])

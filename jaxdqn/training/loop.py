@@ -97,6 +97,7 @@ class Loop:
         state = self.agent.init(self.spec, key, weights)
         if state.parts:
             return state
+        state = state._replace(online=self.agent.with_tails(state.online))
         states, params = Parts(self.agent, self.spec, state, jnp.int32(0)).init(key)
         for name in params:
             raise InputError("has parameters, so the agent's `init` must start from `super().init`.", name)

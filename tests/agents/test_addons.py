@@ -210,4 +210,4 @@ class Bare(jaxdqn.Agent):
 
 def test_parts_run_for_an_agent_that_calls_neither_of_the_bases_methods():
     state, _ = train(Trainer("CartPole-v1", num_envs=1, steps=1, agent=Bare(head="c51")))
-    assert state.agent.parts["unit"].largest.tolist() == [0, 1]
+    assert state.agent.parts["unit"].usual.largest.tolist() == [0, 1]

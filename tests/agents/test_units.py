@@ -84,7 +84,9 @@ class WithModel(Scalar):
 
 @pytest.mark.parametrize("kind", ["scalar", "qr", "iqn", WithModel])
 @pytest.mark.parametrize(
-    "options", [{}, {"dueling": True, "hidden": [3]}, {"noisy": True, "dueling": True}], ids=range(3)
+    "options",
+    [{}, {"dueling": True, "hidden": [3]}, {"noisy": True, "dueling": True, "value_rescaling": True}],
+    ids=range(3),
 )
 def test_a_larger_reward_leaves_both_networks_values_as_they_were(kind, options):
     spec = Spec((Leaf((3,), "float32"),), 2, num_envs=2)
@@ -92,17 +94,18 @@ def test_a_larger_reward_leaves_both_networks_values_as_they_were(kind, options)
     agent, key = agent.resolve(spec, 100), jax.random.key(0)
 
     def grown(state, size):
-        stats = state.parts["unit"]._replace(largest=jnp.array([0, size]), bound=jnp.array([0, size]))
-        state = agent.prepare(spec, state._replace(parts={"unit": stats}), key, jnp.int32(1))
+        ended = jnp.ones(2, bool)
+        step = Transition(spec.zeros(2), jnp.zeros(2, int), jnp.full(2, size), ended, ~ended, spec.zeros(2))
+        state = agent.prepare(spec, agent.observe(spec, state, step, jnp.int32(0)), key, jnp.int32(1))
         return state, [agent.q_function(spec)(w, jnp.eye(3), "act", key) for w in (state.online, state.target_weights)]
 
     @jax.jit
     def both():
         state, before = grown(agent.init(spec, key), 2.0)
-        return before, grown(state, 300.0)[1]
+        return before, grown(state, 30.0)[1]
 
     for before, after in zip(*both(), strict=True):
-        assert (before.unit, after.unit) == pytest.approx((0.2, 30))
+        assert (before.unit, after.unit) == pytest.approx((0.2, 3))
         np.testing.assert_allclose(after.q, before.q, rtol=1e-4, atol=1e-6)
 
 

@@ -33,13 +33,13 @@ def arrays_of(out):
 
 
 def test_each_kept_policy_is_the_one_that_its_step_had_and_the_best_has_the_highest_return(monkeypatch, capsys):
-    everything = tiny("all", EVERY | {"eval.keep": "all"}, seeds=2)
-    tiny("stopped", EVERY, callbacks=[stop_at(600)], seeds=2)
+    everything = tiny("all", EVERY | {"eval.keep": "all"}, seeds=4)
+    tiny("stopped", EVERY, callbacks=[stop_at(600)], seeds=4)
     np.testing.assert_array_equal(q_of("all", run=1, at=600), q_of("stopped", run=1))
     np.testing.assert_array_equal(q_of("all", at=598), q_of("stopped"))  # four environments pass it at 600
     assert not np.array_equal(q_of("all", at=800), q_of("stopped"))
 
-    best, plain = tiny("best", EVERY | {"eval.keep": "best"}, seeds=2), tiny("stopped", EVERY, seeds=2)
+    best, plain = tiny("best", EVERY | {"eval.keep": "best"}, seeds=4), tiny("stopped", EVERY, seeds=4)
     pd.testing.assert_frame_equal(best.metrics, plain.metrics)
     pd.testing.assert_frame_equal(best.summary.drop(columns=["best_step", "best_return"]), plain.summary)
     pd.testing.assert_frame_equal(best.summary, everything.summary)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from jaxdqn import Env
 from jaxdqn.replay import Prioritized, Uniform
+from jaxdqn.replay.ring import Cuts
 from jaxdqn.replay.storage import Inline, choose_store, overwrite
 from jaxdqn.spec import Leaf, Spec, Transition
 
@@ -135,3 +136,20 @@ def test_a_gradient_passes_through_overwritten_rows():
 
     gradients = jax.grad(total, (0, 1))(np.ones(4), np.ones(2))
     assert [x.tolist() for x in gradients] == [[1, 0, 0, 4], [2, 3]]
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_returns_stop_before_an_exploratory_action(everywhere):
+    spec, replay, explored = Spec(LEAVES[0], 9), Uniform(capacity=8), [1, 0, 0, 0, 1, 1, 0, 0]
+    state = replay.init(spec)
+    for tick, flag in enumerate(explored):
+        obs, never = jnp.full((1, 3), tick, float), jnp.zeros(1, bool)
+        step = Transition(obs, jnp.array([8]), jnp.ones(1), never, never, obs + 1)
+        cuts = Cuts(jnp.array([flag], bool), jnp.array(everywhere))
+        state = replay.add(spec, state._replace(cuts=cuts), step, jnp.int32(tick))
+    batch = replay.read(spec, state, jnp.arange(8), jnp.ones(8), jnp.int32(8), 3, GAMMA).batch
+    steps = np.ones(8) if everywhere else np.array([3, 3, 2, 1, 1, 3, 2, 1])
+    np.testing.assert_allclose(batch.reward, (1 - GAMMA**steps) / (1 - GAMMA))
+    np.testing.assert_allclose(batch.discount, GAMMA**steps)
+    np.testing.assert_array_equal(batch.next_obs[:, 0], np.arange(8) + steps)
+    assert (batch.action == 8).all()

@@ -18,9 +18,9 @@ from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 
 import jaxdqn
 from jaxdqn.envs.render import renderer
-from jaxdqn.networks import inputs, recipes
+from jaxdqn.networks import recipes
 from jaxdqn.networks.qfunction import QFunction
-from jaxdqn.spec import Leaf, Spec
+from jaxdqn.networks.standardizing import Standardizer
 from tests import toys
 from tests.helpers import TINY, tiny
 
@@ -29,9 +29,8 @@ def test_a_policy_takes_raw_observations_and_answers_in_reward_units():
     tiny(changes={"agent.reward_scale": 0.1})
     obs = np.random.default_rng(0).normal(size=(5, 4)) * 0.1
     with np.load("out/policies/0.npz", allow_pickle=False) as w:
-        stats = {"0": inputs.Moments(*(w[f"stats/0/{name}"] for name in inputs.Moments._fields))}
-        x = np.asarray(inputs.scale(Spec((Leaf((4,), "float32"),), 2), stats, obs))
-        assert stats["0"].batches == 500 and not np.allclose(x, obs)
+        x = np.asarray(Standardizer(w["stats/0/table"], w["stats/0/extremes"])(obs))
+        assert not np.allclose(x, obs)
         x = x @ w["params/torso/Dense_0/kernel"] + w["params/torso/Dense_0/bias"]
         x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
         x = np.maximum(x * w["params/torso/LayerNorm_0/scale"] + w["params/torso/LayerNorm_0/bias"], 0)

@@ -218,3 +218,12 @@ def test_an_older_directory_is_not_taken_for_a_request_that_leaves_its_chosen_se
     for dropped, found in [(None, [out]), ("agent.network.hidden", []), ("eval.episodes", [])]:
         request = make_request("cartpole", {k: x for k, x in expected["overrides"].items() if k != dropped})
         assert list(paths.from_other_releases(request)) == found
+
+
+def test_a_run_that_starts_from_an_older_policy_takes_over_its_scales():
+    origin = shutil.copytree(FIXTURES / "0.7.0/wide/run", "origin")
+    table = tomllib.loads((origin_config := Path(origin, "config.toml")).read_text())
+    assert "value_scale" not in table["agent"]
+    result = jaxdqn.run(origin_config, out="next", overrides={"start_from.dir": origin}, quiet=True)
+    agent = result.manifest.values(0)["agent"]
+    assert (agent["obs_scale"], agent["value_scale"], result.summary.status[0]) == ("moments", "linear", "finished")
