@@ -17,7 +17,7 @@ from jaxdqn.store import policies
 from jaxdqn.store.manifest import NAME, Manifest, read_manifest
 from jaxdqn.store.policy_file import SavedPolicy
 
-_SCALES = ("obs_scale", "value_scale")
+_SCALES = ("obs_scale", "value_scale", "advantage_scale")
 
 
 @functools.lru_cache(maxsize=1)
@@ -42,8 +42,8 @@ def inherited_scales(asked: Experiment) -> dict[str, Any]:
         manifest, _ = _manifest_in(Path(origin.dir).expanduser().resolve())
     if (origin.run or 0) >= len(manifest.runs):
         return {}
-    agent = manifest.values(origin.run or 0)["agent"]
-    return {f"agent.{name}": agent[name] for name in _SCALES if agent[name] != getattr(asked.agent, name)}
+    there, here = manifest.values(origin.run or 0)["agent"], asked.resolve().agent
+    return {f"agent.{name}": there[name] for name in _SCALES if name in there and there[name] != getattr(here, name)}
 
 
 def origin_of(run: Run) -> SavedPolicy:

@@ -18,7 +18,7 @@ from jaxdqn.agents.optimizers import clipped
 from jaxdqn.agents.plasticity import with_dormant_share
 from jaxdqn.agents.settings import AgentSettings
 from jaxdqn.agents.state import PARTS, AgentState
-from jaxdqn.agents.unit import gradient_limit, unit_free, unit_free_priority
+from jaxdqn.agents.unit import damped, unit_free, unit_free_priority
 from jaxdqn.errors import InputError
 from jaxdqn.networks import inputs, units
 from jaxdqn.networks.predictions import Prediction
@@ -151,7 +151,7 @@ class Agent(AgentSettings):
             return unit_free(loss, self.head.loss_degree, self.reward_scale, online), (loss, *passed)
 
         grads, (loss, extra, metrics) = jax.grad(unit_free_loss, has_aux=True)(params)
-        grads, norm = clipped(grads, gradient_limit(self.max_grad_norm, self.head.loss_degree, online))
+        grads, norm = clipped(damped(grads, self.head.loss_degree, online), self.max_grad_norm)
         changes, optimizer = self.built_optimizer.update(grads, state.optimizer, params, self.gauges(spec, tick)["lr"])
         state = state._replace(online=online._replace(params=optax.apply_updates(params, changes)), optimizer=optimizer)
         return state, extra, averaged(metrics, units.fixed_scale(self.reward_scale)) | {"loss": loss, "grad_norm": norm}

@@ -12,6 +12,8 @@ from jax.flatten_util import ravel_pytree
 
 SMALL_SHARE = 0.1
 """The small rewards end at this quantile of the sizes of all rewards other than 0."""
+LEAST_SMALL = 1e-15
+"""Smaller rewards do not set the unit beside larger ones, since its square would underflow."""
 USUAL_RATIO = 32.0
 """A reward is an outlier if it is more than this many times the largest small one."""
 RESTART_RATIO = 4.0
@@ -20,6 +22,8 @@ FULL_WINDOW = 16
 """A window with fewer sampled rewards than this counts for less."""
 EARLY_WINDOWS = 8
 """After about this many windows, each counts for less than the last. Rewards that dwindle late then move nothing."""
+MOSTLY_HIGH, HIGH_RATE = 0.7, 0.1
+"""Positive outliers become usual once they raise the values of this share of states, in a mean with this rate."""
 TRUST_GROWTH = 32.0
 """Each further window with an outlier lets the limit on TD errors grow by this factor."""
 LEAST_LIMIT, MOST_LIMIT = 30.0, 3e5
@@ -69,11 +73,13 @@ class RewardSizes(NamedTuple):
     steps: jax.Array  # [2] the number of rewards that those were among, zeros included
     largest_usual: jax.Array  # [] the size of the largest reward that has passed for a usual one, since any restart
     restarts: jax.Array  # [] 1 if the last window showed that to be an outlier, or else 0
+    high_share: jax.Array  # [] the recent share of states in mid-episode whose value is far above the extent
+    goal: jax.Array  # [] the size of the positive rewards that are usual because they make up most values; or 0
 
     @classmethod
     def empty(cls) -> "RewardSizes":
         fields = dict.fromkeys(cls._fields, jnp.zeros(2))
-        fields |= dict.fromkeys(("first", "largest_usual", "restarts"), jnp.zeros(()))
+        fields |= dict.fromkeys(("first", "largest_usual", "restarts", "high_share", "goal"), jnp.zeros(()))
         return cls(**fields | {"cutoff": jnp.float32(jnp.inf), "histogram": jnp.zeros((2, len(_EDGES)))})
 
     @classmethod
@@ -83,8 +89,12 @@ class RewardSizes(NamedTuple):
     def packed(self) -> jax.Array:
         return ravel_pytree(self)[0]
 
-    def with_window(self, window: Window) -> "RewardSizes":
-        """Adds `window`. The histogram takes each environment's latest reward of each sign."""
+    def with_window(self, window: Window, goes_on: jax.Array, is_high: jax.Array) -> "RewardSizes":
+        """Adds `window`. The histogram takes each environment's latest reward of each sign.
+
+        `goes_on` [N] marks the episodes that the last step did not end, and `is_high` [N] those whose value was then
+        far above the extent.
+        """
         sampled, _, outliers, steps = window.table
         first = jnp.where(self.first > 0, self.first, sampled.max())
         count = jnp.sum(sampled > 0, axis=1)
@@ -96,7 +106,15 @@ class RewardSizes(NamedTuple):
         # Both signs count equally once each has filled a window, so frequent penalties do not hide rare rewards.
         shares = jnp.sum(histogram / jnp.maximum(histogram[:, -1:], 1 / EARLY_WINDOWS), axis=0)
         small = first * jnp.min(jnp.where(shares >= SMALL_SHARE * shares[-1], _EDGES, jnp.inf))
-        cutoff = jnp.where(first > 0, USUAL_RATIO * small, jnp.inf)
+        small = jnp.maximum(small, jnp.minimum(LEAST_SMALL, jnp.maximum(self.largest, window.largest).max()))
+        # Bootstrapping spreads a goal's reward to most states, so it sets the scale, however small the others are.
+        common = first * jnp.min(jnp.where(histogram[1] >= (1 - SMALL_SHARE) * histogram[1, -1], _EDGES, jnp.inf))
+        high_share = self.high_share + HIGH_RATE * (jnp.mean(goes_on & is_high) - self.high_share)
+        goal = jnp.minimum(common, jnp.where(count[1] > 1 / SMALL_SHARE, window.largest[1], self.recurring[1]))
+        goal = jnp.where(self.windows[1] < EARLY_WINDOWS, goal, 0)  # later, a new unit costs what has been learned
+        goal = jnp.where(high_share > MOSTLY_HIGH, self.recurring[1], goal)
+        goal = jnp.where(goes_on.any(), jnp.maximum(self.goal, goal), self.goal)
+        cutoff = jnp.where(first > 0, USUAL_RATIO * jnp.maximum(small, goal), jnp.inf)
         largest_usual = jnp.maximum(self.largest_usual, self.without_outliers(window.largest_of_each).max())
         restarts = largest_usual > RESTART_RATIO * cutoff
         return RewardSizes(
@@ -111,6 +129,8 @@ class RewardSizes(NamedTuple):
             steps=self.steps + steps.sum(axis=1),
             largest_usual=jnp.where(restarts, 0, largest_usual),
             restarts=restarts.astype(jnp.float32),
+            high_share=high_share,
+            goal=goal,
         )
 
     def without_outliers(self, reward: jax.Array) -> jax.Array:
@@ -119,7 +139,7 @@ class RewardSizes(NamedTuple):
 
     def without_strays(self, reward: jax.Array) -> jax.Array:
         """`reward` [B], with 0 for each outlier that is far larger than any that has recurred."""
-        below, above = jnp.maximum(USUAL_RATIO * self.recurring, self.cutoff)
+        below, above = jnp.maximum(USUAL_RATIO * self.recurring, jnp.where(self.cutoff < jnp.inf, self.cutoff, 0))
         return jnp.where((-below <= reward) & (reward <= above), reward, 0)
 
     def error_limit(self, window: Window) -> jax.Array:

@@ -9,6 +9,7 @@ from jaxdqn.agents.outliers import USUAL_RATIO, RewardSizes, Window
 from jaxdqn.agents.returns import Progress, ReturnStats
 from jaxdqn.networks import units
 from jaxdqn.networks.qfunction import Weights
+from jaxdqn.networks.tails import Tails
 from jaxdqn.spec import Transition
 from jaxdqn.xla import seldom
 
@@ -23,11 +24,14 @@ class RobustStats(NamedTuple):
     packed_sizes: jax.Array  # the `RewardSizes` of the earlier windows
     usual: ReturnStats  # of the rewards that are not outliers
     whole: Any  # for an automatic support, the `ReturnStats` that count the recurring outliers too
+    goes_on: jax.Array  # [N] whether the last step left each episode running
+    is_high: jax.Array  # [N] whether the value before that step was far above the extent
 
     @classmethod
-    def empty(cls, num_envs: int, has_support: bool) -> "RobustStats":
+    def start(cls, num_envs: int, has_support: bool, tails: Tails) -> "RobustStats":
         whole = ReturnStats.empty(num_envs) if has_support else None
-        return cls(Window.empty(num_envs), RewardSizes.empty().packed(), ReturnStats.empty(num_envs), whole)
+        sizes, flags = jnp.copy(tails.reward_sizes), (jnp.zeros(num_envs, bool) for _ in range(2))
+        return cls(Window.empty(num_envs), sizes, ReturnStats.empty(num_envs), whole, *flags)
 
     @property
     def sizes(self) -> RewardSizes:
@@ -37,6 +41,7 @@ class RobustStats(NamedTuple):
         sizes, reward = self.sizes, step.reward
         return self._replace(
             window=self.window.with_rewards(reward, sizes.cutoff),
+            goes_on=~step.done,
             usual=self.usual.with_step(step._replace(reward=sizes.without_outliers(reward)), gamma),
             whole=self.whole and self.whole.with_step(step._replace(reward=sizes.without_strays(reward)), gamma),
         )
@@ -54,8 +59,11 @@ class RobustStats(NamedTuple):
         )
 
     def with_values(self, best: jax.Array, weights: Weights) -> "RobustStats":
+        stats = self._replace(is_high=best > FAR_RATIO * weights.extent.max())
+        if not self.whole:
+            return stats
         reach = jnp.maximum(units.reach(weights.extent), weights.tails.extent)
-        return self._replace(usual=self.usual.with_values(best, weights), whole=self.whole.pressed_by(best, reach))
+        return stats._replace(usual=self.usual.with_values(best, weights), whole=self.whole.pressed_by(best, reach))
 
     def cut(self) -> "RobustStats":
         return self._replace(usual=self.usual.cut(), whole=self.whole and self.whole.cut())
@@ -64,7 +72,7 @@ class RobustStats(NamedTuple):
         is_due = seldom.is_due(progress.ticks, progress.ticks_each)
 
         def count(packed: jax.Array) -> jax.Array:
-            return RewardSizes.unpacked(packed).with_window(self.window).packed()
+            return RewardSizes.unpacked(packed).with_window(self.window, self.goes_on, self.is_high).packed()
 
         window = Window(jnp.where(is_due, 0, self.window.table))
         stats = self._replace(window=window, packed_sizes=seldom.updated_if(is_due, count, self.packed_sizes))
@@ -74,7 +82,7 @@ class RobustStats(NamedTuple):
         usual = jax.tree.map(lambda x: jnp.where(restarts, 0, x), self.usual)
         usual, weights = usual.fitted(weights._replace(extent=extent), progress)
         are_far = stats.sizes.recurring > FAR_RATIO * weights.extent.max()
-        tails = weights.tails._replace(error_limit=stats.sizes.error_limit(self.window), are_far=are_far)
+        tails = Tails(weights.tails.extent, stats.sizes.error_limit(self.window), are_far, stats.packed_sizes)
         if stats.whole:
             whole, widest = stats.whole.fitted(weights._replace(extent=tails.extent), progress)
             stats, tails = stats._replace(whole=whole), tails._replace(extent=widest.extent)

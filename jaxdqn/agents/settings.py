@@ -11,6 +11,7 @@ from pydantic import Field
 from jaxdqn.agents.hooks import Addon, Hooks, steps_at
 from jaxdqn.agents.model import Model
 from jaxdqn.agents.optimizers import Optimizer
+from jaxdqn.agents.outliers import RewardSizes
 from jaxdqn.agents.plasticity import Resets
 from jaxdqn.agents.unit import RewardUnit
 from jaxdqn.errors import InputError, bad_value, under
@@ -130,7 +131,9 @@ class AgentSettings(Model):
     def with_tails(self, weights: Weights) -> Weights:
         """Gives fresh `weights` their `tails`, if the scale of values is robust."""
         is_robust = self.value_scale == "robust" and units.is_automatic(self.reward_scale)
-        return weights._replace(tails=Tails.empty()) if is_robust and weights.tails is None else weights
+        if not is_robust or weights.tails is not None:
+            return weights
+        return weights._replace(tails=Tails.empty(RewardSizes.empty().packed()))
 
     @property
     def built_optimizer(self) -> Optimizer:

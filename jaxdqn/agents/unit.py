@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxdqn.agents.hooks import Hooks
 from jaxdqn.agents.lessons import Lesson
@@ -18,6 +19,7 @@ from jaxdqn.spec import PyTree, Transition
 
 MOST_PRIORITY = 2 * units.OUTPUT_AT_EXTENT
 """Once there are outliers, priorities are clipped to this many units, so that replay still draws other transitions."""
+LEAST_DAMPING = 1e-3
 
 Stats = ReturnStats | RobustStats
 
@@ -37,10 +39,10 @@ class RewardUnit(Hooks):
     def init(self, key: jax.Array) -> Stats:
         if self.weights.tails is None:
             return ReturnStats.empty(self.spec.num_envs)
-        return RobustStats.empty(self.spec.num_envs, self.agent.head.has_automatic_support)
+        return RobustStats.start(self.spec.num_envs, self.agent.head.has_automatic_support, self.weights.tails)
 
     def after_act(self, values: Prediction) -> Stats:
-        if not self.agent.head.has_automatic_support:
+        if self.weights.tails is None and not self.agent.head.has_automatic_support:
             return self.state
         return self.state.with_values(values.best(), self.weights)
 
@@ -48,16 +50,17 @@ class RewardUnit(Hooks):
         return self.state.with_step(self.agent.shaped(step), self.agent.gamma)
 
     def before_update(self, lesson: Lesson) -> Stats:
-        """Counts the rewards of a batch that `observe` may not have seen."""
+        """Under a robust scale, counts the rewards of a batch that `observe` may not have seen."""
         batch, agent = lesson.batch, self.agent
         is_stored = batch.reward is lesson.stored_reward
-        if is_stored and agent.stores_what_it_observes():
+        if self.weights.tails is None or (is_stored and agent.stores_what_it_observes()):
             return self.state
         reward = jnp.where(batch.weight > 0, batch.first_reward if is_stored else batch.reward, 0)
-        stats = self.state.with_rewards(reward, batch.terminated, agent.gamma)
+        stats = self.state.with_rewards(reward, batch.terminated, agent.gamma if is_stored else batch.discount)
         if agent.has_core or not agent.head.has_automatic_support:
             return stats
-        return stats.with_values(agent.q_function(self.spec)(self.weights, batch.obs).best(), self.weights)
+        best = agent.q_function(self.spec)(self.weights, batch.obs).best()
+        return stats.with_values(best, self.weights)._replace(is_high=stats.is_high)
 
     def cut(self) -> Stats:
         return self.state.cut()
@@ -82,7 +85,7 @@ class RewardUnit(Hooks):
             return agent.scale_stored_values(state, growth)
 
         # Values from before the first reward mean nothing. Nor do those from before a robust unit shrank.
-        factor = jnp.where(before.extent.any(), 1 / jnp.maximum(growth, 1), 1)
+        factor = jnp.where(before.extent.any(), 1 / (growth if before.tails is None else jnp.maximum(growth, 1)), 1)
         params, target = before.params, state.target
         for path in layers:
             params, target = (tree and _scaled_layer(tree, path, factor) for tree in (params, target))
@@ -104,9 +107,12 @@ def unit_free_priority(priority: jax.Array, degree: int, reward_scale: Any, weig
     return jnp.where(weights.tails.error_limit[0] < jnp.inf, jnp.minimum(priority, MOST_PRIORITY), priority)
 
 
-def gradient_limit(max_norm: Any, degree: int, weights: Weights) -> Any:
-    """`max_norm`, raised with the limit on TD errors once far outliers recur, since clipping would bias their mean."""
-    if max_norm is None or weights.tails is None or degree != 2:
-        return max_norm
-    in_extents = weights.tails.error_limit.max() / units.OUTPUT_AT_EXTENT
-    return max_norm * jnp.where(weights.tails.are_far.any(), in_extents, 1)
+def damped(grads: PyTree, degree: int, weights: Weights) -> PyTree:
+    """Scales a squared loss's gradient down while far prizes recur, so that it keeps about its usual size.
+
+    Otherwise `max_grad_norm` would bias their mean, and Adam would stall if the unit then grew to take them in.
+    """
+    if weights.tails is None or degree != 2:
+        return grads
+    factor = jnp.maximum(units.OUTPUT_AT_EXTENT / weights.tails.error_limit[1], LEAST_DAMPING)
+    return optax.tree.scale(jnp.where(weights.tails.are_far[1], factor, 1), grads)

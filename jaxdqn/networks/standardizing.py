@@ -48,9 +48,12 @@ class Sample(NamedTuple):
         """Adds one new reading of each entry: the `typical` one [*S], or else the `highest` or the `lowest`."""
 
         def is_new(reading: jax.Array) -> jax.Array:
-            return ~jnp.any((self.values == reading) & (self._slots < self.filled), axis=0)
+            is_known = jnp.any((self.values == reading) & (self._slots < self.filled), axis=0)
+            return ~is_known & (jnp.abs(reading) < LARGEST)
 
-        reading = jnp.where(is_new(typical), typical, jnp.where(is_new(highest), highest, lowest))
+        # Extremes are taken only for an entry that hardly varies, or glitches would soon outnumber a flag's two values.
+        extreme = jnp.where(is_new(highest), highest, lowest)
+        reading = jnp.where(is_new(typical) | (self.filled > 2), typical, extreme)
         last_turn, turn = (jnp.floor(SAMPLE_SIZE * jnp.log1p(self.batches + i)).astype(jnp.int32) for i in (0, 1))
         has_room = self.filled < SAMPLE_SIZE
         is_taken = is_new(reading) & (has_room | (turn > last_turn))
@@ -60,10 +63,11 @@ class Sample(NamedTuple):
 
     def median_and_spread(self) -> tuple[jax.Array, jax.Array]:
         """The median [*S], and the median absolute deviation [*S], which is 0 only for a constant entry."""
-        is_used, middle = self._slots < self.filled, (self.filled - 1) // 2
+        filled = jnp.maximum(self.filled, 1)  # an entry that has only been infinite counts as 0
+        is_used, middle = self._slots < filled, (filled - 1) // 2
         median = _kth_smallest(jnp.where(is_used, self.values, jnp.inf), middle)
         deviations = jnp.where(is_used, jnp.abs(self.values - median), jnp.inf)
-        return median, _kth_smallest(deviations, jnp.minimum(jnp.maximum(middle, 1), self.filled - 1))
+        return median, _kth_smallest(deviations, jnp.minimum(jnp.maximum(middle, 1), filled - 1))
 
 
 class Summary(NamedTuple):

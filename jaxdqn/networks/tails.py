@@ -25,10 +25,11 @@ class Tails(NamedTuple):
     extent: jax.Array  # [2] how far an automatic support must reach, counting the outliers that recur
     error_limit: jax.Array  # [2] the largest TD error that is learned in full, in the network's outputs
     are_far: jax.Array  # [2] whether outliers recur that are far beyond the usual returns
+    reward_sizes: jax.Array  # the packed statistics behind these, for a run that starts from these weights
 
     @classmethod
-    def empty(cls) -> "Tails":
-        return cls(jnp.zeros(2), jnp.full(2, jnp.inf, jnp.float32), jnp.zeros(2, bool))
+    def empty(cls, reward_sizes: jax.Array) -> "Tails":
+        return cls(jnp.zeros(2), jnp.full(2, jnp.inf, jnp.float32), jnp.zeros(2, bool), reward_sizes)
 
 
 def _excess(output: jax.Array) -> jax.Array:

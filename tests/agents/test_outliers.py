@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxdqn
 from jaxdqn import DQN, MLP, PQN, Addon, Trainer
 from jaxdqn.agents.outliers import LEAST_LIMIT, RewardSizes, Window
 from jaxdqn.networks import tails
@@ -12,13 +13,13 @@ from tests import toys
 from tests.helpers import predict, train
 
 
-def sizes_of(rewards):
+def sizes_of(rewards, goes_on=False):
     """The statistics after `rewards` [windows, steps, N]."""
 
     def add(sizes, steps):
         window = Window.empty(steps.shape[1])
         window, _ = jax.lax.scan(lambda window, x: (window.with_rewards(x, sizes.cutoff), None), window, steps)
-        return sizes.with_window(window), None
+        return sizes.with_window(window, jnp.full(1, goes_on), jnp.zeros(1, bool)), None
 
     sizes = jax.jit(lambda x: jax.lax.scan(add, RewardSizes.empty(), x)[0])(jnp.asarray(rewards, jnp.float32))
     return sizes, sizes.error_limit(Window.empty(1))
@@ -53,6 +54,11 @@ def test_the_limit_on_errors_follows_the_rarity_of_a_prize_but_not_that_of_a_str
     rewards[5, 0] = 1e9
     sizes, limit = sizes_of(rewards)
     assert limit.tolist() == [LEAST_LIMIT] * 2 and sizes.without_strays(np.float32([1, 1e9])).tolist() == [1, 0]
+
+
+def test_common_positive_rewards_are_usual_where_episodes_go_on_however_small_the_others():
+    shaping = np.exp(-(np.random.default_rng(0).uniform(0, 8, (60, 4, 16)) ** 2))
+    assert [sizes_of(shaping, goes_on)[0].cutoff > 1 for goes_on in (False, True)] == [False, True]
 
 
 def test_rewards_that_dwindle_late_leave_the_earlier_ones_usual():
@@ -127,7 +133,9 @@ def slowly(*values):
 )
 def test_a_huge_penalty_is_learned_beside_a_small_reward(changes):
     env = forbidden()
-    np.testing.assert_allclose(learned(env, DQN(**changes), 20_000), env.optimal_q(0.99), rtol=0.05, atol=0.05)
+    np.testing.assert_allclose(
+        learned(env, DQN(**changes), 60_000 if changes else 20_000), env.optimal_q(0.99), rtol=0.05, atol=0.05
+    )
 
 
 @pytest.mark.slow
@@ -153,18 +161,42 @@ def test_a_penalty_that_was_once_greedy_does_not_leak_into_the_returns_before_it
     np.testing.assert_allclose(learned(env, DQN(), 30_000), env.optimal_q(0.99), rtol=0.03)
 
 
-class Stray(Addon):
-    size: float = 1e9
-
-    def reward(self, step):
-        return step.reward.at[0].add(jnp.where(self.tick == 100, self.size, 0))
+@pytest.mark.slow
+@pytest.mark.parametrize("cost", [1e-9, -1e-6])
+def test_a_goal_sets_the_unit_however_small_the_cost_or_bonus_of_a_step(cost):
+    moves, rewards = np.zeros((8, 2, 9)), np.full((8, 2, 9), -cost)
+    moves[range(8), 0, range(1, 9)], moves[range(8), 1, [0, *range(7)]], rewards[7, 0] = 1, 1, 1
+    env = toys.Tabular(moves, rewards)
+    trainer = Trainer({"id": env, "params": {"max_steps_in_episode": 40}}, steps=40_000)
+    state = train(trainer)[0]
+    assert 1 <= state.agent.online.extent.max() <= 1.25
+    np.testing.assert_allclose(predict(trainer, state, env.all_observations()).q, env.optimal_q(0.99), atol=0.02)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", ["scalar", "hl_gauss"])
-def test_one_stray_reward_leaves_the_values_as_they_were(head):
+def test_a_run_that_starts_from_a_policy_with_outliers_keeps_its_values():
+    env = forbidden()
+    first = jaxdqn.run(Trainer(env), steps=10_000, out="first", quiet=True)
+    changes = {"start_from.dir": "first", "agent.lr": 1e-12}
+    second = jaxdqn.run(Trainer(env), steps=2000, out="second", overrides=changes, quiet=True)
+    before, after = (jaxdqn.load_policy(x).q(env.all_observations()) for x in (first, second))
+    assert before.min() < -1e4
+    np.testing.assert_allclose(after, before, rtol=1e-4, atol=1e-5)
+
+
+class Stray(Addon):
+    size: float = 1e9
+    at: int = 100
+
+    def reward(self, step):
+        return step.reward.at[0].add(jnp.where(self.tick == self.at, self.size, 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("head", "at"), [("scalar", 100), ("hl_gauss", 100), ("c51", 10)])
+def test_one_stray_reward_leaves_the_values_as_they_were(head, at):
     env = toys.maze()
-    agent = DQN(head=head, gamma=0.9, addons={"stray": Stray()})
+    agent = DQN(head=head, gamma=0.9, addons={"stray": Stray(at=at)})
     np.testing.assert_allclose(learned(env, agent, 40_000), env.optimal_q(0.9), atol=0.1)
 
 

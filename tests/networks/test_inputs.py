@@ -110,3 +110,12 @@ def test_plain_moments_map_bounds_to_one_and_leave_many_flags_as_they_are():
     np.testing.assert_array_equal(scaled(codes[None], "moments", ((0.0, 1.0),) * 40), codes)
     stored = {"0": Moments(*(np.full(40, x, np.float32) for x in (0.5, 0.25, 1, 0.5, 0.5)))}
     np.testing.assert_array_equal(inputs.scale(Spec((Leaf((40,), "float32"),), 2), stored, codes), 2 * codes - 1)
+
+
+@pytest.mark.parametrize("bad", [np.linspace(1e9, 2e9, 8), [-np.inf, -9999] * 4], ids=["glitches", "sentinels"])
+def test_a_flag_survives_more_bad_values_than_it_has_good_ones(bad):
+    flags = np.random.default_rng(0).integers(2, size=(400, 8, 1)).astype(float)
+    data = flags.copy()
+    data[20::50, 3, 0] = bad
+    seen, is_good = scaled(data), (data == flags).ravel()
+    np.testing.assert_allclose(seen[is_good], 2 * flags.reshape(-1, 1)[is_good] - 1, atol=0.1)
