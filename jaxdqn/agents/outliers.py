@@ -32,6 +32,11 @@ LEAST_LIMIT, MOST_LIMIT = 30.0, 3e5
 _EDGES = np.exp2(np.arange(-64, 64) + 0.4, dtype=np.float32)  # offset, so that no round ratio lies on an edge
 
 
+def _quantile(cumulative: jax.Array, share: float) -> jax.Array:
+    """The lowest edge below which `share` of a `cumulative` histogram [edges] lies."""
+    return jnp.min(jnp.where(cumulative >= share * cumulative[-1], _EDGES, jnp.inf))
+
+
 class Window(NamedTuple):
     """The rewards of the last few steps. It is kept for each environment, so that a step needs no reduction."""
 
@@ -89,6 +94,17 @@ class RewardSizes(NamedTuple):
     def packed(self) -> jax.Array:
         return ravel_pytree(self)[0]
 
+    def _goal(self, window: Window, common: jax.Array, high_share: jax.Array) -> jax.Array:
+        """The size of a positive reward that bootstrapping spreads to most states, and that so must set the unit.
+
+        `common` is the size that a tenth of the positive rewards reach. It counts only early in a run, since a new
+        unit costs what has been learned.
+        """
+        is_full_start = (self.first == 0) & (jnp.sum(window.largest_of_each[1] > 0) > 1 / SMALL_SHARE)
+        believed = jnp.where(is_full_start, window.largest[1], self.recurring[1])
+        early = jnp.where(self.windows[1] < EARLY_WINDOWS, jnp.minimum(common, believed), 0)
+        return jnp.where(high_share > MOSTLY_HIGH, self.recurring[1], early)
+
     def with_window(self, window: Window, goes_on: jax.Array, is_high: jax.Array) -> "RewardSizes":
         """Adds `window`. The histogram takes each environment's latest reward of each sign.
 
@@ -105,14 +121,11 @@ class RewardSizes(NamedTuple):
 
         # Both signs count equally once each has filled a window, so frequent penalties do not hide rare rewards.
         shares = jnp.sum(histogram / jnp.maximum(histogram[:, -1:], 1 / EARLY_WINDOWS), axis=0)
-        small = first * jnp.min(jnp.where(shares >= SMALL_SHARE * shares[-1], _EDGES, jnp.inf))
+        small = first * _quantile(shares, SMALL_SHARE)
         small = jnp.maximum(small, jnp.minimum(LEAST_SMALL, jnp.maximum(self.largest, window.largest).max()))
-        # Bootstrapping spreads a goal's reward to most states, so it sets the scale, however small the others are.
-        common = first * jnp.min(jnp.where(histogram[1] >= (1 - SMALL_SHARE) * histogram[1, -1], _EDGES, jnp.inf))
+
         high_share = self.high_share + HIGH_RATE * (jnp.mean(goes_on & is_high) - self.high_share)
-        goal = jnp.minimum(common, jnp.where(count[1] > 1 / SMALL_SHARE, window.largest[1], self.recurring[1]))
-        goal = jnp.where(self.windows[1] < EARLY_WINDOWS, goal, 0)  # later, a new unit costs what has been learned
-        goal = jnp.where(high_share > MOSTLY_HIGH, self.recurring[1], goal)
+        goal = self._goal(window, common=first * _quantile(histogram[1], 1 - SMALL_SHARE), high_share=high_share)
         goal = jnp.where(goes_on.any(), jnp.maximum(self.goal, goal), self.goal)
         cutoff = jnp.where(first > 0, USUAL_RATIO * jnp.maximum(small, goal), jnp.inf)
         largest_usual = jnp.maximum(self.largest_usual, self.without_outliers(window.largest_of_each).max())

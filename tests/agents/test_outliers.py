@@ -61,6 +61,12 @@ def test_common_positive_rewards_are_usual_where_episodes_go_on_however_small_th
     assert [sizes_of(shaping, goes_on)[0].cutoff > 1 for goes_on in (False, True)] == [False, True]
 
 
+def test_a_glitch_in_every_environment_at_once_is_no_goal():
+    rewards = -np.ones((60, 4, 16))
+    rewards[5, 3] = 1e9
+    assert sizes_of(rewards, goes_on=True)[0].cutoff < 100
+
+
 def test_rewards_that_dwindle_late_leave_the_earlier_ones_usual():
     rewards = np.ones((60, 4, 16))
     rewards[50:] = 1e-8
