@@ -55,7 +55,12 @@ def test_a_spent_learning_rate_is_refused_and_its_weights_can_start_a_new_run():
     tiny("next", frozen, seeds=2)
     for run in range(2):
         old, new = policy_bits("out", run), policy_bits("next", run)
-        assert all(new[name] == old[name] for name in old if name.startswith("params"))
+        assert all(new[name] == old[name] for name in old if name.startswith("params/torso"))
+        # Longer episodes may raise the unit, and the output layer then shrinks to keep its values.
+        before, after = (jaxdqn.load_policy(out, run=run).weights for out in ("out", "next"))
+        for name in ("kernel", "bias"):
+            in_rewards = (x.params["head"]["Dense_0"][name] * x.extent.max() for x in (before, after))
+            np.testing.assert_allclose(*in_rewards, rtol=1e-5)
     state = newest_arrays("next")
     np.testing.assert_allclose(*(state[f"agent-{net}-head-Dense_0-kernel"] for net in ("online-params", "target")))
     with pytest.raises(jaxdqn.InputError, match="other shapes"):

@@ -68,13 +68,24 @@ def loops(equations, depth=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["cartpole-iqn", "cartpole-pqn", "minatar-pqn", "minatar-rainbow", "runner-onepool"])
-def test_the_loop_lowers_cleanly_for_cuda(preset):
+@pytest.mark.parametrize(
+    ("preset", "branches"),
+    [
+        ("cartpole-iqn", [2, 2]),
+        ("cartpole-pqn", [1]),
+        ("minatar-pqn", [0]),
+        ("minatar-rainbow", [1, 2]),
+        ("runner-onepool", [1, 1]),
+    ],
+)
+def test_the_loop_lowers_cleanly_for_cuda(preset, branches):
     trace = traced(preset, {}, 2, "gpu")
     text = trace.lower(lowering_platforms=("cuda",)).as_text()
     assert "callback" not in text and "stablehlo.convolution" not in text
     # Each loop over blocks has one branch, which skips a block's spare trips. A rollout of PQN is a block itself.
-    assert list(loops(trace.jaxpr.eqns)) == ([("while", 0)] if "pqn" in preset else [("while", 0), ("cond", 1)] * 2)
+    # Standardised observations have another, and so does an automatic unit in DQN's learning, for their statistics.
+    expected = [found for count in branches for found in [("while", 0), *[("cond", 1)] * count]]
+    assert list(loops(trace.jaxpr.eqns)) == expected
 
 
 def test_a_users_own_vmap_gets_no_convolution_and_writes_replay_without_a_scatter():

@@ -147,7 +147,7 @@ def test_a_wide_run_from_before_settings_followed_the_width_keeps_its_own(name, 
     out = Path(shutil.copytree(FIXTURES / "0.6.0" / name / "run", expected["directory"]))
     ask = functools.partial(jaxdqn.run, expected["preset"], overrides=expected["overrides"])
     result = ask()
-    assert result.path == out and "keeps follow_width = False" in capsys.readouterr().err
+    assert result.path == out and "follow_width = False, as the defaults were" in capsys.readouterr().err
     assert result.summary.updates[0] == expected["updates"]
     # The last row differs, since that release made its last updates at a rate of 0.
     np.testing.assert_allclose(result.metrics.loss[:-1], expected["loss"][:-1], rtol=2e-3)
