@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from jaxdqn.networks.units import both_signs
+
 SMALL_SHARE = 0.1
 """The small rewards end at this quantile of the sizes of all rewards other than 0."""
 LEAST_SMALL = 1e-15
@@ -49,7 +51,7 @@ class Window(NamedTuple):
     def with_rewards(self, reward: jax.Array, cutoff: jax.Array) -> "Window":
         """Adds `reward` [N]. Nothing is counted while `cutoff` is infinite, since outliers cannot be told yet."""
         latest, largest, outliers, steps = self.table
-        size = jnp.maximum(jnp.stack([-reward, reward]), 0)
+        size = jnp.maximum(both_signs(reward), 0)
         latest, largest = jnp.where(size > 0, size, latest), jnp.maximum(largest, size)
         return Window(jnp.stack([latest, largest, outliers + (size > cutoff), steps + (cutoff < jnp.inf)]))
 
@@ -75,9 +77,9 @@ class RewardSizes(NamedTuple):
     recurring: jax.Array  # [2] the largest size that two windows have reached
     outlying_windows: jax.Array  # [2] the windows that had outliers
     outliers: jax.Array  # [2] the number of outliers
-    steps: jax.Array  # [2] the number of rewards that those were among, zeros included
+    steps: jax.Array  # [2] the number of rewards that `outliers` were counted among, zeros included
     largest_usual: jax.Array  # [] the size of the largest reward that has passed for a usual one, since any restart
-    restarts: jax.Array  # [] 1 if the last window showed that to be an outlier, or else 0
+    restarts: jax.Array  # [] 1 if the last window showed `largest_usual` to be an outlier, or else 0
     high_share: jax.Array  # [] the recent share of states in mid-episode whose value is far above the extent
     goal: jax.Array  # [] the size of the positive rewards that are usual because they make up most values; or 0
 

@@ -15,11 +15,6 @@ GROWTH = 0.002
 """The extent's relative growth per update while Q is near an end of the support. It is small, since Q grows too."""
 
 
-def _both_signs(x: jax.Array) -> jax.Array:
-    """Stacks `-x` and `x` [N] into [2, N]: how far each entry lies below 0, and above."""
-    return jnp.stack([-x, x])
-
-
 class Progress(NamedTuple):
     ticks: jax.Array  # [] since the warm-up
     ticks_each: int  # in an iteration
@@ -39,9 +34,9 @@ class ReturnStats(NamedTuple):
         return cls(jnp.zeros((2, num_envs)), jnp.zeros(2), jnp.zeros(2), jnp.zeros(2))
 
     def with_step(self, step: Transition, gamma: Any) -> "ReturnStats":
-        running = gamma * jnp.maximum(self.running, 0) + _both_signs(step.reward)
+        running = gamma * jnp.maximum(self.running, 0) + units.both_signs(step.reward)
         if_repeated = jnp.where(step.terminated, step.reward, step.reward / jnp.maximum(1 - gamma, 1e-9))
-        largest, bound = jnp.stack([running, _both_signs(if_repeated)]).max(axis=-1)
+        largest, bound = jnp.stack([running, units.both_signs(if_repeated)]).max(axis=-1)
         return self._replace(
             running=jnp.where(step.done, 0, running),
             largest=jnp.maximum(self.largest, largest),
@@ -59,7 +54,7 @@ class ReturnStats(NamedTuple):
         return self.pressed_by(best, units.reach(weights.extent))
 
     def pressed_by(self, best: jax.Array, reach: jax.Array) -> "ReturnStats":
-        return self._replace(pressure=jnp.maximum(self.pressure, _both_signs(best).max(axis=-1) / reach))
+        return self._replace(pressure=jnp.maximum(self.pressure, units.both_signs(best).max(axis=-1) / reach))
 
     def cut(self) -> "ReturnStats":
         return self._replace(running=jnp.zeros_like(self.running))

@@ -20,6 +20,7 @@ from jaxdqn.spec import PyTree, Transition
 MOST_PRIORITY = 2 * units.OUTPUT_AT_EXTENT
 """Once there are outliers, priorities are clipped to this many units, so that replay still draws other transitions."""
 LEAST_DAMPING = 1e-3
+"""The smallest factor that `damped` puts on a gradient."""
 
 Stats = ReturnStats | RobustStats
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdqn.networks.units import both_signs
 from jaxdqn.xla import seldom
 
 SAMPLE_SIZE = 9
@@ -134,7 +135,7 @@ class Standardizer(NamedTuple):
 
     def with_batch(self, x: jax.Array, tick: Any) -> "Standardizer":
         """Updates the statistics with the readings `x` [N, *S] at `tick`."""
-        extremes = jnp.maximum(self.extremes, jnp.stack([-x, x]).max(axis=1))
+        extremes = jnp.maximum(self.extremes, both_signs(x).max(axis=1))
 
         def count(table: jax.Array) -> jax.Array:
             return Summary.unpacked(table).with_batch(x, extremes).packed()

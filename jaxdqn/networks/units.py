@@ -12,6 +12,11 @@ OUTPUT_AT_EXTENT = 10.0
 """The network's output for a return as large as the extent. Adam's steps are small beside it, yet soon reach it."""
 
 
+def both_signs(x: jax.Array) -> jax.Array:
+    """Stacks `-x` and `x` on a new first axis: how far each entry lies below 0, and above."""
+    return jnp.stack([-x, x])
+
+
 def unit_of(extent: jax.Array) -> jax.Array:
     """The value that an output of 1 stands for. It is 1 until the first reward, when all returns are 0 in any unit."""
     return jnp.where(extent.any(), extent.max() / OUTPUT_AT_EXTENT, 1)

@@ -36,7 +36,7 @@ class ReplayState(NamedTuple):
     store: Any
     priorities: Any = None
     carries: Any = None  # a recurrent agent's carry at the start of each sequence
-    cuts: Any = None  # `Cuts`, if returns stop at actions that were not greedy
+    cuts: Any = None  # `Cuts`, if returns stop before costly exploratory actions
 
 
 class Read(NamedTuple):
